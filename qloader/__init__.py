@@ -1,0 +1,5 @@
+"""Stream data sets to the GPU as quantum state vectors."""
+
+from qloader.errors import QloaderError
+
+__all__ = ["QloaderError"]

@@ -1,0 +1,74 @@
+"""What every source gives the later stages: blocks of decoded columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from qloader.errors import RowError
+
+# The first axis is rows. Host data is NumPy, which may be read-only, strided or the user's own
+# memory. A tensor is data that is already on a GPU. Values that are not numbers are a
+# one-dimensional object array, and reach the user as a list.
+Column: TypeAlias = np.ndarray | Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Some consecutive rows of a source.
+
+    All blocks of a source have the same width and kept columns, and a kept column has one dtype
+    and shape throughout.
+    """
+
+    features: Column  # (rows, width), real numbers, after `fill_null` and a scikit-learn transform
+    kept: dict[Hashable, Column]
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+
+class Source(ABC):
+    """Rows to encode. Making one reads its layout, and at most its first rows."""
+
+    name: str  # for `repr` and errors; holds no credentials
+    width: int  # features per row; 0 only where the source has no rows
+    row_bytes: int  # decoded size of a row; the same in every process, since the order follows it
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """A few JSON values that change with the data, but not with the folder that holds it."""
+
+    @abstractmethod
+    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
+        """Build batches in the form of the source's rows from each column's batches."""
+
+    @abstractmethod
+    def locate(self, error: RowError) -> None:
+        """Give an error whose row counts over the whole source its file, row and column."""
+
+
+class Table(Source):
+    """A source of known length, in parts that threads can read side by side."""
+
+    part_rows: np.ndarray  # int64: the rows in each part, such as a row group; may hold zeros
+    seeks: bool  # whether `read` reaches `start` without decoding the part's earlier rows
+
+    @abstractmethod
+    def read(self, part: int, start: int, stop: int) -> Iterator[Block]:
+        """Yield rows `start` to `stop` of a part, in blocks of a few MiB. Errors come located."""
+
+
+class Stream(Source):
+    """A source that can only be read from its start."""
+
+    length: int | None = None  # rows, or batches where `batched`
+    batched: bool = False  # each block is one of the user's own batches, to be kept as it is
+    already_split: bool | None = False  # whether it holds one rank's rows only; None if unknown
+
+    @abstractmethod
+    def read(self, epoch: int) -> Iterator[Block]:
+        """Yield every row, in blocks whose sizes follow from the data. Errors come located."""
