@@ -1,5 +1,6 @@
 """Stream data sets to the GPU as quantum state vectors."""
 
+from qloader.encoder import encode
 from qloader.errors import QloaderError
 
-__all__ = ["QloaderError"]
+__all__ = ["QloaderError", "encode"]

@@ -1,0 +1,54 @@
+"""Find the first row that cannot be encoded, and say why."""
+
+import torch
+from torch import Tensor
+
+from qloader.errors import RowError
+from qloader.primitives import Normalize, OneHot, Primitive
+
+
+def check_rows(primitive: Primitive, x: Tensor) -> None:
+    """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
+    x = x.detach() if x.is_floating_point() else x.double()
+    low, high = x.amin(1), x.amax(1)  # both pass NaN on
+    good = low.isfinite() & high.isfinite()
+    if isinstance(primitive, Normalize):
+        good &= (low != 0) | (high != 0)
+    elif isinstance(primitive, OneHot):
+        good &= is_digit(x, primitive.base).all(1)
+    if not good.all():
+        row = int(good.byte().argmin())
+        raise _explain(primitive, row, x[row])
+
+
+def is_digit(x: Tensor, base: int) -> Tensor:
+    """Which values are whole numbers from 0 to base - 1."""
+    x = x.double()  # a narrower type would round the bound
+    return x == x.floor().clamp_(0, base - 1)
+
+
+def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
+    if not values.isfinite().all():
+        feature = int(values.isfinite().byte().argmin())
+        what = "NaN" if values[feature].isnan() else "infinite"
+        fill = ", or pass fill_null=0.0 when loading" if what == "NaN" else ""
+        return RowError(row, f"feature {feature} is {what}. Clean the row{fill}.", feature)
+    if isinstance(primitive, OneHot):
+        feature = int(is_digit(values, primitive.base).byte().argmin())
+        value = f"{float(values[feature]):.17g}"
+        if primitive.digits > 1:
+            return RowError(row, f"feature {feature} is {value}, but a bit is 0 or 1.", feature)
+        return RowError(
+            row,
+            f"{value} is not a basis state of {primitive.num_qubits} qubits. "
+            f"An index is a whole number from 0 to {primitive.base - 1}.",
+            feature,
+        )
+    return RowError(
+        row, "every feature is zero, so there is no direction to normalise. Drop the row."
+    )
+
+
+def all_finite(x: Tensor) -> bool:
+    """A quick test that can be wrong only by saying no, when the sum overflows."""
+    return not x.is_floating_point() or abs(x.sum().item()) < torch.inf

@@ -1,0 +1,134 @@
+"""From the user's settings to a plan: one primitive on one engine."""
+
+import operator
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from qloader.checks import check_rows
+from qloader.engines import ENGINES, Writer, choose_engine
+from qloader.errors import InputError, suggest
+from qloader.memory import empty_states
+from qloader.methods import MAX_QUBITS, Method, find_method
+from qloader.primitives import Primitive
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How rows of one width are encoded on one device."""
+
+    primitive: Primitive
+    dtype: torch.dtype
+    device: torch.device
+    engine: str
+    write: Writer = field(repr=False)
+
+    @property
+    def num_qubits(self) -> int:
+        return self.primitive.num_qubits
+
+    @property
+    def state_bytes(self) -> int:
+        return self.dtype.itemsize << self.num_qubits
+
+    def check(self, x: Tensor) -> None:
+        """Raise `RowError` for the first row that cannot be encoded."""
+        check_rows(self.primitive, x)
+
+    def run(self, x: Tensor, validate: bool = False) -> Tensor:
+        """Encode `(rows, width)` features on the current stream. Only `validate` waits for it."""
+        rows = x.shape[0]
+        states = empty_states(rows, self.primitive.num_qubits, self.dtype, self.device)
+        # An engine notices a bad value as it passes; finding and naming it is the slow path.
+        if rows and self.write(x, states, validate):
+            self.check(x)
+        return states
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The encoding keywords that every interface takes, checked. `encode` describes them."""
+
+    method: str | Method
+    num_qubits: int | None = None
+    dtype: torch.dtype = torch.complex64
+    device: torch.device | str | int | None = None
+    engine: str = "auto"
+    bit_order: str | None = None
+    validate: bool = True
+
+    def __post_init__(self) -> None:
+        method = find_method(self.method)
+        if isinstance(self.method, str):
+            object.__setattr__(self, "method", str(method))
+        if self.num_qubits is not None:
+            object.__setattr__(self, "num_qubits", _qubit_count(self.num_qubits))
+        if self.device is not None:
+            object.__setattr__(self, "device", _parse_device(self.device))
+        _require_one_of("dtype", self.dtype, (torch.complex64, torch.complex128))
+        _require_one_of("engine", self.engine, ("auto", *ENGINES))
+        _require_one_of("bit_order", self.bit_order, (None, "little", "big"))
+
+    def default_device(self) -> torch.device:
+        """The named device, else the current GPU, else the CPU."""
+        fallback = "cuda" if self.device is None and torch.cuda.is_available() else "cpu"
+        device = torch.device(fallback if self.device is None else self.device)
+        if device.type != "cuda":
+            return torch.device(device.type)
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise InputError(
+                f"device is {device}, but torch sees {torch.cuda.device_count()} GPUs. "
+                "Leave device out, or pass device='cpu'."
+            )
+        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+    def lower(self, width: int) -> Primitive:
+        """The primitive for rows of `width` features, on however many qubits they take."""
+        if width == 0:
+            raise InputError("The rows have no features.")
+        method = find_method(self.method)
+        big_endian = method.big_endian if self.bit_order is None else self.bit_order == "big"
+        return method.lower(width, self.num_qubits, big_endian)
+
+    def plan(self, width: int, device: torch.device) -> Plan:
+        primitive = self.lower(width)
+        if primitive.num_qubits > MAX_QUBITS:
+            raise _too_many_qubits(f"{self.method} on {width} features needs {width} qubits")
+        return make_plan(primitive, self.dtype, device, self.engine)
+
+
+@lru_cache(maxsize=256)
+def make_plan(primitive: Primitive, dtype: torch.dtype, device: torch.device, engine: str) -> Plan:
+    chosen = choose_engine(engine, primitive, dtype, device)
+    return Plan(primitive, dtype, device, chosen.name, chosen.prepare(primitive, dtype, device))
+
+
+def _qubit_count(value: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise InputError(f"num_qubits is a whole number from 1 to {MAX_QUBITS}, not {value!r}.")
+    if value > MAX_QUBITS:
+        raise _too_many_qubits(f"num_qubits is {value}")
+    return operator.index(value)
+
+
+def _too_many_qubits(problem: str) -> InputError:
+    return InputError(
+        f"{problem}, but the limit is {MAX_QUBITS}. In angle, phase and IQP encodings each feature "
+        "takes a qubit, and each qubit doubles the state. Use method='amplitude', which fits 2^n "
+        "features in n qubits, or reduce the features with transform= (PCA, say)."
+    )
+
+
+def _parse_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f"device is 'cpu', 'cuda' or 'cuda:1', say, not {device!r}.") from None
+
+
+def _require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        hint = suggest(value, [choice for choice in choices if isinstance(choice, str)])
+        raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")

@@ -1,0 +1,32 @@
+"""What an engine is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from qloader.primitives import Primitive
+
+# write(features, states, validate) fills `states` on the current stream. With `validate` it waits,
+# and returns whether a row may be bad. It stays within both tensors whatever the values are.
+Writer: TypeAlias = Callable[[Tensor, Tensor, bool], bool]
+
+
+class Engine(ABC):
+    """Writes primitives. It knows no method's name."""
+
+    name: str
+
+    @abstractmethod
+    def obstacle(self, primitive: Primitive, device: torch.device) -> str | None:
+        """Why this engine cannot run the job, or None where it can."""
+
+    @abstractmethod
+    def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
+        """Do once all the work that does not depend on the rows."""
+
+    @abstractmethod
+    def hadamard(self, states: Tensor) -> Tensor:
+        """Apply a Hadamard to every qubit of contiguous states of any norm, maybe in place."""

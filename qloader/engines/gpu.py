@@ -1,0 +1,91 @@
+"""The three Triton engines: where each can run, and what it tells the shared kernels."""
+
+import os
+import shutil
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from qloader.engines.base import Engine, Writer
+from qloader.primitives import Primitive, QuadraticPhase
+
+
+class TritonEngine(Engine):
+    """Runs the kernels. Triton is imported only once there is a job for it."""
+
+    amd: bool  # the vendor, which also sets the threads in a warp
+    matrix_units: bool  # Hadamard layers as matrix products, rather than as butterflies
+    least_capability = (0, 0)
+
+    def obstacle(self, primitive: Primitive, device: torch.device) -> str | None:
+        if not find_spec("triton"):
+            return "Triton is not installed"
+        if device.type != "cuda":
+            from qloader.engines.kernels import INTERPRETED
+
+            on_host = INTERPRETED and device.type == "cpu"
+            return None if on_host else f"it needs a GPU, and the device is {device}"
+        if self.amd != bool(torch.version.hip):
+            return f"it needs an {'AMD' if self.amd else 'NVIDIA'} GPU"
+        if torch.cuda.get_device_capability(device) < self.least_capability:
+            return "it needs compute capability {}.{} or more".format(*self.least_capability)
+        if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+            return "Triton needs a C compiler, and there is none"
+        return None
+
+    def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
+        from qloader.engines import kernels
+
+        return kernels.program(primitive, kernels.Chip(dtype, self.amd, self.matrix_units), device)
+
+    def hadamard(self, states: Tensor) -> Tensor:
+        num_qubits = states.shape[1].bit_length() - 1
+        write = _hadamard_writer(num_qubits, states.dtype, states.device, self.amd)
+        write(states.real, states, False)
+        return states
+
+
+@cache
+def _hadamard_writer(n: int, dtype: torch.dtype, device: torch.device, amd: bool) -> Writer:
+    from qloader.engines import kernels
+
+    # Butterflies, since the matrix units' float16 operands need values of a known size.
+    return kernels.hadamard_program(n, kernels.Chip(dtype, amd, matrix_units=False), device)
+
+
+class CudaEngine(TritonEngine):
+    name = "cuda"
+    amd = False
+    matrix_units = False
+    least_capability = (7, 0)
+
+
+class RocmEngine(TritonEngine):
+    name = "rocm"
+    amd = True
+    matrix_units = True
+
+
+class TensorCoreEngine(TritonEngine):
+    name = "tensor-core"
+    amd = False
+    matrix_units = True
+    least_capability = (8, 0)
+
+    def obstacle(self, primitive: Primitive, device: torch.device) -> str | None:
+        if not isinstance(primitive, QuadraticPhase):
+            return "it runs Hadamard layers, which only iqp and the entangling presets have"
+        return super().obstacle(primitive, device)
+
+    def is_fastest(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> bool:
+        if not isinstance(primitive, QuadraticPhase) or self.obstacle(primitive, device):
+            return False
+        # Only data-centre chips multiply float64 on their tensor cores.
+        if dtype == torch.complex128 and torch.cuda.get_device_capability(device) not in _FLOAT64:
+            return False
+        return primitive.hadamard_layers > 0 and primitive.num_qubits >= 4
+
+
+_FLOAT64 = {(8, 0), (9, 0)}

@@ -1,0 +1,37 @@
+"""Allocate states, with an error that says what would fit."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qloader.errors import InputError
+
+_MEMINFO = Path("/proc/meminfo")
+
+
+def empty_states(rows: int, num_qubits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    state_bytes = dtype.itemsize << num_qubits
+    needed = rows * state_bytes
+    # Linux grants memory that it does not have, and kills the process once it is touched.
+    if needed < 2**28 or device.type != "cpu" or needed <= free_bytes(device):
+        try:
+            return torch.empty(rows, 1 << num_qubits, dtype=dtype, device=device)
+        except torch.OutOfMemoryError:
+            pass
+    free = int(free_bytes(device))
+    fits = min(free // state_bytes, rows - 1)
+    advice = f"The largest batch size that fits is {fits}." if fits else "Use fewer qubits."
+    raise InputError(
+        f"{rows} states of {num_qubits} qubits need {needed:,} bytes, "
+        f"but {device} has {free:,} bytes free. {advice}"
+    )
+
+
+def free_bytes(device: torch.device) -> float:
+    """The memory that a new tensor could take. It is infinite where the system does not tell."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    found = _MEMINFO.exists() and re.search(r"MemAvailable:\s*(\d+)", _MEMINFO.read_text())
+    return int(found[1]) * 1024 if found else torch.inf

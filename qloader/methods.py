@@ -1,0 +1,121 @@
+"""What each named method means, as a primitive."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import sqrt
+from typing import ClassVar
+
+from qloader.errors import InputError, suggest
+from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase, Qubit
+
+MAX_QUBITS = 30
+
+
+class Method(ABC):
+    """A way to turn a row of features into a state. Subclasses are frozen dataclasses."""
+
+    big_endian: ClassVar[bool] = False  # the bit order when the user names none
+
+    @abstractmethod
+    def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
+        """Return the primitive for rows of `width` features, or raise if they do not fit."""
+
+    def qubit_per_feature(self, width: int, num_qubits: int | None) -> int:
+        if num_qubits not in (None, width):
+            raise InputError(
+                f"{self} takes one feature per qubit, but the rows have {width} features and "
+                f"num_qubits is {num_qubits}. Leave num_qubits out, or change the features."
+            )
+        return width
+
+
+@dataclass(frozen=True)
+class Amplitude(Method):
+    def __str__(self) -> str:
+        return "amplitude"
+
+    def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
+        needed = max(1, (width - 1).bit_length())
+        available = num_qubits or MAX_QUBITS
+        if needed > available:
+            raise InputError(
+                f"Rows of {width} features do not fit the {2**available} amplitudes of "
+                f"{available} qubits. They need num_qubits={needed}, or fewer features."
+            )
+        return Normalize(num_qubits or needed, width)
+
+
+@dataclass(frozen=True)
+class Basis(Method):
+    def __str__(self) -> str:
+        return "basis"
+
+    def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
+        if width != 1:
+            raise InputError(
+                f"basis takes one index per row, but the rows have {width} features. "
+                "For rows of bits, pass qloader.presets.BasisEmbedding()."
+            )
+        if num_qubits is None:
+            raise InputError("basis needs num_qubits: an index does not tell the state's size.")
+        return OneHot(num_qubits)
+
+
+@dataclass(frozen=True)
+class IQP(Method):
+    def __str__(self) -> str:
+        return "iqp"
+
+    def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
+        primitive = QuadraticPhase(num_qubits or width, big_endian, closed=True)
+        if num_qubits is None or width != primitive.terms:
+            problem = "needs num_qubits" if num_qubits is None else f"got {width} features"
+            raise InputError(
+                f"iqp {problem}: it takes n singles and then n(n-1)/2 pairs, so "
+                f"{primitive.num_qubits} qubits take {primitive.terms} features. To have the pairs "
+                "built from n features, pass qloader.presets.IQPEmbedding() or "
+                "qloader.presets.ZZFeatureMap()."
+            )
+        return primitive
+
+
+@dataclass(frozen=True)
+class Rotation(Method):
+    """Each qubit is constant + cosine·cos(x) + sine·sin(x) of its own feature."""
+
+    name: str
+    constant: Qubit
+    cosine: Qubit
+    sine: Qubit
+
+    def __str__(self) -> str:
+        return self.name
+
+    def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
+        n = self.qubit_per_feature(width, num_qubits)
+        return Product(n, big_endian, 1.0, self.constant, (self.cosine,), (self.sine,))
+
+
+_NAMED = [
+    Amplitude(),
+    Basis(),
+    IQP(),
+    Rotation("angle", (0, 0), cosine=(1, 0), sine=(0, 1)),
+    Rotation("phase", (sqrt(0.5), 0), cosine=(0, sqrt(0.5)), sine=(0, sqrt(0.5) * 1j)),
+    Rotation("iqp-z", (0.5, 0.5), cosine=(0.5, -0.5), sine=(0.5j, -0.5j)),
+]
+METHODS = {str(method): method for method in _NAMED}
+
+
+def find_method(method: str | Method) -> Method:
+    """Return the method with this name, whatever its case. A preset is returned as it is."""
+    if isinstance(method, Method):
+        return method
+    if isinstance(method, str) and (found := METHODS.get(method.lower().replace("_", "-"))):
+        return found
+    if isinstance(method, type) and issubclass(method, Method):
+        raise InputError(f"method takes an instance of a preset: write {method.__name__}().")
+    raise InputError(
+        f"Unknown method {method!r}.{suggest(method, METHODS)} "
+        f"Pass one of {', '.join(sorted(METHODS))}, or one of qloader.presets."
+    )
