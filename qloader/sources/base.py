@@ -56,6 +56,9 @@ class Table(Source):
 
     part_rows: np.ndarray  # int64: the rows in each part, such as a row group; may hold zeros
     seeks: bool  # whether `read` reaches `start` without decoding the part's earlier rows
+    stable: bool = (
+        True  # False where the user's code makes rows anew, so epochs must not share them
+    )
 
     @abstractmethod
     def read(self, part: int, start: int, stop: int) -> Iterator[Block]:

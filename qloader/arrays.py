@@ -1,0 +1,225 @@
+"""One column's values as a plain array, with nulls and rows of the wrong shape named."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from qloader.errors import RowError
+from qloader.values import Values, as_row, describe, holds_objects, is_list, number_type, to_host
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@contextmanager
+def renumbered(new_row: Callable[[int], int]) -> Iterator[None]:
+    """Change the row of a `RowError` on its way out."""
+    try:
+        yield
+    except RowError as error:
+        error.row = int(new_row(error.row))
+        raise
+
+
+def row_shape(values: Values) -> Shape | None:
+    """Return the shape of the first row that shows one, or None if no row does."""
+    if holds_objects(values):
+        return next((row.shape for row in map(as_row, values) if row is not None), None)
+    if not isinstance(values, pa.Array):
+        return tuple(values.shape[1:])
+    if isinstance(values.type, pa.FixedShapeTensorType):
+        return tuple(values.type.shape[axis] for axis in _axes(values.type))
+    values = _plain(values)
+    if not is_list(values.type):
+        return ()
+    if pa.types.is_fixed_size_list(values.type):
+        size = values.type.list_size
+    elif len(lengths := values.value_lengths().drop_null()):
+        size = lengths[0].as_py()
+    else:
+        return None
+    inner = row_shape(values.flatten())
+    return None if inner is None else (size, *inner)
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """What every row of a numeric column is like."""
+
+    shape: Shape
+    dtype: np.dtype
+    is_feature: bool
+    fill: float | None = None
+
+    def read(self, values: Values) -> np.ndarray | Tensor:
+        """Return `(rows, *shape)` numbers, as a view of `values` wherever they allow one."""
+        if isinstance(values, pa.Array):
+            array = self._from_arrow(values, self.shape)
+        elif holds_objects(values):
+            array = self._from_objects(values)
+        else:
+            array = self._from_array(values)
+        if isinstance(array, Tensor):
+            return array if self.fill is None else _fill_tensor(array, self.fill, self.dtype)
+        array = self._cast(array)
+        # A minimum is NaN if any value is, and costs no mask.
+        if self.fill is not None and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+            return np.where(np.isnan(array), self.fill, array)
+        return array
+
+    def _from_array(self, values: np.ndarray | Tensor) -> np.ndarray | Tensor:
+        self._check_type(values)
+        if values.shape[1:] != self.shape:
+            raise self._ragged(0, tuple(values.shape[1:]), self.shape)
+        if isinstance(values, np.ma.MaskedArray):
+            if values.mask.any():
+                fill = self._fill_for(np.nonzero(values.mask)[0][0])
+                return np.where(values.mask, fill, values.data)
+            return values.data
+        return values
+
+    def _from_arrow(self, values: pa.Array, shape: Shape) -> np.ndarray:
+        if isinstance(values.type, pa.FixedShapeTensorType):
+            if (found := row_shape(values)) != shape:
+                raise self._ragged(0, found, shape)
+            flat = self._from_arrow(values.storage, (prod(shape),))
+            axes = [axis + 1 for axis in _axes(values.type)]
+            return flat.reshape(len(flat), *values.type.shape).transpose(0, *axes)
+
+        values = _plain(values)
+        if not len(values):
+            return np.empty((0, *shape), self.dtype)
+        if values.null_count:
+            present = values.is_valid().to_numpy(zero_copy_only=False)
+            fill = self._fill_for(present.argmin())
+            with renumbered(lambda row: np.flatnonzero(present)[row]):
+                rest = self._from_arrow(values.drop_null(), shape)
+            array = np.full((len(values), *shape), fill, np.result_type(self.dtype, rest.dtype))
+            array[present] = rest
+            return array
+
+        if is_list(values.type) != bool(shape):
+            raise self._ragged(0, row_shape(values), shape)
+        if shape:
+            lengths = _list_lengths(values)
+            if len(wrong := np.flatnonzero(lengths != shape[0])):
+                raise self._ragged(wrong[0], (int(lengths[wrong[0]]),), shape[:1])
+            with renumbered(lambda item: item // shape[0]):
+                return self._from_arrow(values.flatten(), shape[1:]).reshape(len(values), *shape)
+
+        self._check_type(values)
+        if pa.types.is_decimal(values.type):
+            # Arrow's direct cast can miss the nearest float64; its parser cannot.
+            values = values.cast(pa.large_string()).cast(pa.float64())
+        return values.to_numpy(zero_copy_only=False)
+
+    def _from_objects(self, values: np.ndarray) -> np.ndarray:
+        rows = []
+        for index, value in enumerate(values):
+            if value is None:
+                row = np.full(self.shape, self._fill_for(index))
+            elif (numbers := as_row(value)) is None:
+                raise RowError(index, f"{value!r:.60} is not a number or an array of numbers.")
+            elif (row := numbers).shape != self.shape:
+                raise self._ragged(index, row.shape, self.shape)
+            rows.append(row)
+        array = np.stack(rows)
+        self._check_type(array)
+        return array
+
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype == self.dtype:
+            return array
+        if self.is_feature:
+            wider = np.result_type(number_type(array), self.dtype)
+            return array.astype(wider, copy=False)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = array.astype(self.dtype)
+            changed = ((cast.astype(array.dtype) != array) | (cast != array)) & (array == array)
+        changed |= (array != array) & (cast == cast)
+        if changed.any():
+            raise RowError(
+                int(np.nonzero(changed)[0][0]),
+                f"{array[changed][0]} does not fit {self.dtype}, the type that the other rows "
+                "give this column. Store it with one type throughout.",
+            )
+        return cast
+
+    def _check_type(self, values: Values) -> None:
+        dtype = number_type(values)
+        if dtype is None or (dtype.kind == "c" and self.dtype.kind != "c"):
+            raise RowError(0, f"the type is {describe(values)}, where earlier rows hold numbers.")
+
+    def _fill_for(self, row: int | np.integer) -> np.generic:
+        if self.fill is None:
+            advice = "pass fill_null=0.0" if self.is_feature else "leave the column out of keep="
+            raise RowError(int(row), f"a value is null. Clean the row or {advice}.")
+        return self.dtype.type(self.fill)
+
+    def _ragged(self, row: int | np.integer, found: Shape | None, expected: Shape) -> RowError:
+        advice = "" if self.is_feature else ", or leave the column out of keep="
+        return RowError(
+            int(row),
+            f"it has {_count(found)} where the first row has {_count(expected)}. "
+            f"Pad or cut the rows to one size{advice}.",
+        )
+
+
+class Objects:
+    """A column that reaches the user as lists."""
+
+    def read(self, values: Values) -> np.ndarray:
+        """Return one Python object for each row."""
+        if isinstance(values, pa.Array):
+            values = _plain(values)
+            if values.type in (pa.string(), pa.large_string()):
+                return values.to_numpy(zero_copy_only=False)
+            return np.fromiter(values.to_pylist(), object, len(values))
+        if isinstance(values, Tensor):
+            values = to_host(values)
+        if values.ndim == 1 and values.dtype.kind in "OSTU":
+            return values.astype(object, copy=False)
+        return np.fromiter(values, object, len(values))
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    if isinstance(values, pa.ExtensionArray):
+        return _plain(values.storage)
+    if isinstance(values, pa.DictionaryArray):
+        dictionary = values.dictionary
+        if dictionary.type == pa.string_view():  # Polars' categories; Arrow cannot `take` views
+            dictionary = dictionary.cast(pa.large_string())
+        return _plain(dictionary.take(values.indices))
+    if isinstance(values, pa.RunEndEncodedArray):
+        from pyarrow.compute import run_end_decode
+
+        return _plain(run_end_decode(values))
+    return values
+
+
+def _list_lengths(values: pa.Array) -> np.ndarray:
+    if pa.types.is_fixed_size_list(values.type):
+        return np.array([values.type.list_size])
+    return values.value_lengths().to_numpy()
+
+
+def _axes(tensor_type: pa.FixedShapeTensorType) -> list[int]:
+    return tensor_type.permutation or list(range(len(tensor_type.shape)))
+
+
+def _fill_tensor(tensor: Tensor, fill: float, dtype: np.dtype) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    wide = tensor.double() if dtype == np.float64 else tensor.float()
+    return wide.masked_fill(wide.isnan(), fill)
+
+
+def _count(shape: Shape | None) -> str:
+    if shape is None:
+        return "a list"
+    return f"{' × '.join(map(str, shape))} values" if shape else "a single number"

@@ -1,0 +1,146 @@
+"""The three forms of a batch: named columns, a tuple of columns, or one bare array."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from qloader.errors import InputError, RowError
+from qloader.libraries import is_instance
+
+
+def form_of(batch: Any) -> type | None:
+    """Return `dict`, the type of tuple, or None for a bare array."""
+    if isinstance(batch, tuple):
+        return type(batch) if hasattr(batch, "_fields") else tuple
+    is_named = isinstance(batch, Mapping | pa.RecordBatch | pa.Table)
+    return dict if is_named or is_instance(batch, "pandas.DataFrame") else None
+
+
+def columns_of(batch: Any) -> Mapping[Hashable, Any]:
+    """Return a batch's columns by name, or by position where they have no names."""
+    if is_instance(batch, "pandas.DataFrame"):
+        batch = from_pandas(batch)
+    if isinstance(batch, pa.RecordBatch | pa.Table):
+        names = column_names(batch.schema)
+        return {name: batch.column(name) for name in names}
+    if isinstance(batch, Mapping):
+        return batch
+    return dict(enumerate(batch if isinstance(batch, tuple) else [batch]))
+
+
+def column_names(schema: pa.Schema) -> list[str]:
+    """Return a schema's names, without the index that pandas stored."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    names = [name for name in schema.names if name not in index]
+    names = [name for name in names if not name.startswith("__index_level_")]
+    _check_distinct(names)
+    return names
+
+
+def from_pandas(frame: Any) -> dict[Hashable, Any]:
+    """Return a DataFrame's columns under their own names, which need not be text."""
+    _check_distinct(list(frame.columns))
+    return {name: from_series(series) for name, series in frame.items()}
+
+
+def from_series(series: Any) -> Any:
+    """Return a pandas column in Arrow, which knows all of pandas' missing values, if it fits."""
+    try:
+        return pa.array(series)
+    except (pa.ArrowException, OverflowError):
+        return series.to_numpy()
+
+
+def _check_distinct(names: Sequence[Hashable]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{count} columns are named {name!r}. Rename all but one.")
+
+
+def row_count(batch: Any) -> int:
+    """Return the number of rows, which all columns must share."""
+    if isinstance(batch, pa.RecordBatch | pa.Table):
+        return batch.num_rows
+    counts = {name: _length(name, column) for name, column in columns_of(batch).items()}
+    if len(set(counts.values())) > 1:
+        raise InputError(f"The columns differ in their numbers of rows: {counts}.")
+    return next(iter(counts.values()), 0)
+
+
+def _length(name: Hashable, column: Any) -> int:
+    if shape := getattr(column, "shape", None):
+        return shape[0]
+    if isinstance(column, str | bytes | Mapping) or shape == () or not hasattr(column, "__len__"):
+        raise InputError(
+            f"Column {name!r} is a {type(column).__name__}, not a value for each row. Leave it out."
+        )
+    return len(column)
+
+
+def take_rows(batch: Any, start: int, stop: int) -> Any:
+    """Return some rows of a batch, in its form."""
+    if isinstance(batch, pa.RecordBatch | pa.Table):
+        return batch.slice(start, stop - start)
+    columns = {name: column[start:stop] for name, column in columns_of(batch).items()}
+    return in_form(form_of(batch), columns)
+
+
+def in_form(form: type | None, columns: Mapping[Hashable, Any]) -> Any:
+    """Undo `columns_of`."""
+    if form is dict:
+        return columns
+    if form is None:
+        return columns[0]
+    return getattr(form, "_make", tuple)(columns.values())
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Turn samples (dicts, tuples or arrays) into one batch of that form, with lists as columns."""
+    if not any(map(_is_record, samples[:1])):
+        return list(samples)
+    first = samples[0]
+    rows = [_fields(sample) for sample in samples]
+    for index, row in enumerate(rows):
+        if row.keys() != rows[0].keys():
+            raise RowError(
+                index, f"its columns are {list(row)} where the first row has {list(rows[0])}."
+            )
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return in_form(form_of(first) or tuple, columns)
+
+
+def snapshot(sample: Any) -> Any:
+    """Copy a sample's arrays, as the code that made it may fill them again for the next one."""
+    if isinstance(sample, np.ndarray):
+        return sample.copy()
+    if isinstance(sample, Tensor):
+        return sample.detach().clone()
+    if isinstance(sample, list):
+        return (
+            sample.copy() if sample and isinstance(sample[0], Number) else [*map(snapshot, sample)]
+        )
+    if isinstance(sample, Mapping | tuple):
+        return in_form(form_of(sample), {name: snapshot(v) for name, v in _fields(sample).items()})
+    return sample
+
+
+def _is_record(sample: Any) -> bool:
+    """Whether a sample has several columns. A list has, unless it is plain nested numbers."""
+    if not isinstance(sample, list):
+        return isinstance(sample, Mapping | tuple)
+    present = [item for item in sample if item is not None]
+    return not (
+        all(isinstance(item, Number) or getattr(item, "ndim", None) == 0 for item in present)
+        or all(isinstance(item, list) for item in present)
+    )
+
+
+def _fields(sample: Any) -> Mapping[Hashable, Any]:
+    if isinstance(sample, Mapping):
+        return sample
+    return dict(enumerate(sample if isinstance(sample, tuple | list) else [sample]))

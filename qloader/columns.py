@@ -1,0 +1,125 @@
+"""The user's choice of columns, and the rule that picks features when they name none."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from qloader.errors import InputError, suggest
+from qloader.values import Kind, Values, describe, kind_of
+
+STATE = "state"
+_TARGET_NAMES = {"label", "labels", "target", "y"}
+_MOST_LISTED = 40
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which columns are encoded, which are passed along, and how features are prepared."""
+
+    features: Any = None  # a name or several; held as a tuple
+    keep: Any = None  # likewise
+    fill_null: float | None = None
+    transform: Any = None
+
+    def __post_init__(self) -> None:
+        for argument in ("features", "keep"):
+            object.__setattr__(self, argument, _as_names(argument, getattr(self, argument)))
+        if self.features == ():
+            raise InputError("features is empty. Name at least one column.")
+        if self.fill_null is not None:
+            if not (isinstance(self.fill_null, Real) and isfinite(self.fill_null)):
+                raise InputError(f"fill_null must be a finite number, not {self.fill_null!r}.")
+            object.__setattr__(self, "fill_null", float(self.fill_null))
+        is_transform = self.transformer is not None or callable(self.transform)
+        if isinstance(self.transform, type) or not (self.transform is None or is_transform):
+            raise InputError(
+                "transform must be a fitted scikit-learn transformer or a function from tensor to "
+                f"tensor, not {self.transform!r}."
+            )
+
+    @property
+    def transformer(self) -> Any:
+        """The scikit-learn transformer, which runs on the host, or None."""
+        is_estimator = hasattr(self.transform, "fit") or not callable(self.transform)
+        return self.transform if is_estimator and hasattr(self.transform, "transform") else None
+
+    @property
+    def device_transform(self) -> Callable[[Tensor], Tensor] | None:
+        """The torch function, which runs on the device, or None."""
+        return self.transform if self.transformer is None else None
+
+    @property
+    def fitted_names(self) -> list[str]:
+        """The columns that the transformer was fitted on, if they had names."""
+        return list(getattr(self.transformer, "feature_names_in_", ()))
+
+    def choose(
+        self, columns: Mapping[Hashable, Values], named: bool
+    ) -> tuple[list[Hashable], list[Hashable]]:
+        """Return the names of the feature columns and of the kept ones."""
+        for argument, names in (("features", self.features), ("keep", self.keep)):
+            for name in names or ():
+                if name not in columns:
+                    raise InputError(
+                        f"{argument} names {name!r}, but the columns are {_listing(columns)}."
+                        + suggest(name, map(str, columns))
+                    )
+
+        fitted = self.fitted_names
+        if fitted and set(fitted) <= columns.keys() and set(self.features or fitted) == set(fitted):
+            features: list[Hashable] = [*fitted]
+        else:
+            features = list(self.features or [_only_candidate(columns) if named else 0])
+
+        chosen = set(features)
+        others = [name for name in columns if name not in chosen]
+        return features, others if self.keep is None else list(self.keep)
+
+
+def _as_names(argument: str, names: Any) -> tuple[Hashable, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, set | frozenset) and argument == "features":
+        raise InputError("features is a set, which has no order. Pass a list.")
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return (names,)
+    return tuple(names)
+
+
+def _only_candidate(columns: Mapping[Hashable, Values]) -> Hashable:
+    """Return the one column that must be the features. A guess could feed the model its label."""
+    kinds = {name: kind_of(values) for name, values in columns.items()}
+    arrays = [name for name, kind in kinds.items() if kind in (Kind.ARRAY, Kind.IMAGE)]
+    floats = [name for name, kind in kinds.items() if kind is Kind.FLOAT]
+    candidates = list(columns) if len(columns) == 1 else arrays
+    if len(candidates) == 1 and len(floats) < 2 and not _is_target(candidates[0]):
+        return candidates[0]
+
+    numbers = [name for name, kind in kinds.items() if kind is Kind.INTEGER]
+    groups = [floats, arrays[:1], numbers] if len(floats) > 1 else [arrays[:1], floats, numbers]
+    likely = ([name for name in group if not _is_target(name)] for group in groups)
+    example = next(filter(None, likely), list(columns)[:1])
+    shown = repr(example[0]) if len(example) == 1 else f"[{_abridged(map(repr, example))}]"
+    raise InputError(
+        f"Cannot tell which columns hold the features among {_listing(columns)}. "
+        f"Name them, as in features={shown}."
+    )
+
+
+def _is_target(name: Hashable) -> bool:
+    return str(name).casefold() in _TARGET_NAMES
+
+
+def _listing(columns: Mapping[Hashable, Values]) -> str:
+    return _abridged(f"{name!r} ({describe(values)})" for name, values in columns.items())
+
+
+def _abridged(items: Iterable[str]) -> str:
+    words = list(items)
+    if len(words) > _MOST_LISTED:
+        words[_MOST_LISTED - 5 : -5] = ["..."]
+    return ", ".join(words)

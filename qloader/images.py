@@ -1,0 +1,123 @@
+"""Columns of images: stored PNG or JPEG bytes, paths to such files, or Pillow's objects."""
+
+import json
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from qloader.arrays import Objects, Shape
+from qloader.errors import InputError, QloaderError, RowError
+from qloader.values import Values, check_width, first_present, holds_objects, unwrap
+
+# Pillow hands some other formats to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+
+def holds_bytes(values: Values) -> bool:
+    """Whether the rows are byte strings, which as features can only be images."""
+    if isinstance(values, pa.Array):
+        return unwrap(values.type) in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return holds_objects(values) and isinstance(first_present(values), bytes)
+
+
+def declared_mode(batch: Any, name: Hashable) -> str | None:
+    """Return the mode that `datasets.Image(mode=...)` recorded for a column."""
+    metadata = batch.schema.metadata if isinstance(batch, pa.RecordBatch | pa.Table) else None
+    info = json.loads((metadata or {}).get(b"huggingface", b"{}")).get("info", {})
+    return info.get("features", {}).get(name, {}).get("mode")
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """What every image of a feature column is like."""
+
+    shape: Shape
+    dtype: np.dtype
+    mode: str
+    convert_to: str | None
+    fill: float | None = None
+
+    @classmethod
+    def like_first(cls, values: Values, convert_to: str | None) -> "Pixels | None":
+        """Describe the first image, or return None if there is none."""
+        for row, stored in enumerate(Objects().read(values)):
+            if stored is not None:
+                with _decoding(row):
+                    image = _decode(stored, convert_to)
+                    pixels = np.asarray(image)
+                return cls(pixels.shape, pixels.dtype.newbyteorder("="), image.mode, convert_to)
+        return None
+
+    def read(self, values: Values) -> np.ndarray:
+        """Return `(rows, height, width)` or `(rows, height, width, channel)` pixels."""
+        pixels = np.empty((len(values), *self.shape), self.dtype)
+        for row, stored in enumerate(Objects().read(values)):
+            pixels[row] = self._read_one(row, stored)
+        return pixels
+
+    def _read_one(self, row: int, stored: Any) -> np.ndarray | float:
+        if stored is None:
+            if self.fill is None:
+                raise RowError(row, "the image is null. Drop the row or pass fill_null=0.0.")
+            return self.fill
+        with _decoding(row):
+            image = _decode(stored, self.convert_to)
+            pixels = np.asarray(image)
+        if image.mode != self.mode or pixels.shape != self.shape:
+            raise RowError(
+                row,
+                f"the image is {image.width} × {image.height} {image.mode} where the first is "
+                f"{self.shape[1]} × {self.shape[0]} {self.mode}. Resize and convert them alike.",
+            )
+        return pixels
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A kept column of images, which reaches the user as lists of Pillow's objects."""
+
+    convert_to: str | None
+
+    def read(self, values: Values) -> np.ndarray:
+        """Return one image, or None, for each row."""
+        images = np.full(len(values), None)
+        for row, stored in enumerate(Objects().read(values)):
+            if stored is not None:
+                with _decoding(row):
+                    images[row] = _decode(stored, self.convert_to)
+        return images
+
+
+def _decode(stored: Any, convert_to: str | None) -> Any:
+    """Return an image the right way up, with colours in place of a palette's indices."""
+    from PIL import Image, ImageOps
+
+    image = stored
+    if not isinstance(stored, Image.Image):
+        data = stored["bytes"] if isinstance(stored, dict) else stored
+        with open(stored["path"], "rb") if data is None else BytesIO(data) as file:
+            image = Image.open(file, formats=_FORMATS)
+            check_width(image.width * image.height * len(image.getbands()), "the image")
+            image.load()
+            if "exif" in image.info or "xmp" in image.info:
+                ImageOps.exif_transpose(image, in_place=True)
+    if convert_to is None and image.mode in ("P", "PA"):
+        convert_to = "RGBA" if image.has_transparency_data else "RGB"
+    return image if convert_to in (None, image.mode) else image.convert(convert_to)
+
+
+@contextmanager
+def _decoding(row: int) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise QloaderError("Images need Pillow. Run: pip install 'qloader[images]'") from error
+    except InputError as error:
+        raise RowError(row, str(error)) from None
+    except Exception as error:  # Pillow's decoders raise many types
+        raise RowError(row, f"the image cannot be read ({error}). Drop the row.") from error

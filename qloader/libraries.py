@@ -1,0 +1,12 @@
+"""Recognise other libraries' objects without the cost of importing those libraries."""
+
+import sys
+
+
+def is_instance(value: object, *classes: str) -> bool:
+    """`isinstance` for classes named like "pandas.DataFrame". One never imported has no objects."""
+    for name in classes:
+        module, _, attribute = name.rpartition(".")
+        if isinstance(value, getattr(sys.modules.get(module), attribute, ())):
+            return True
+    return False

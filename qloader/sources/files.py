@@ -1,0 +1,165 @@
+"""Files as a table: each is told by its first bytes, and `key=value` folders add columns."""
+
+import posixpath
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from qloader.columns import Columns
+from qloader.errors import InputError
+from qloader.sources.ipc import open_ipc
+from qloader.sources.parquet import ParquetStore
+from qloader.sources.paths import File, find_files
+from qloader.sources.remote import redact
+from qloader.sources.stores import Store, StoreTable
+from qloader.sources.tensor_files import open_npy, open_pt
+
+_FORMATS = {
+    b"PAR1": ParquetStore,
+    b"ARROW1": open_ipc,
+    b"\xff\xff\xff\xff": open_ipc,
+    b"\x93NUMPY": open_npy,
+    b"PK\x03\x04": open_pt,
+    b"\x80\x02\x8a\x0a": open_pt,
+}
+_DATA_SUFFIXES = {
+    "",
+    ".parquet",
+    ".parq",
+    ".pq",
+    ".arrow",
+    ".arrows",
+    ".feather",
+    ".ipc",
+    ".npy",
+    ".pt",
+}
+_READ_WITH = {
+    (".csv", ".csv.gz", ".csv.zip"): "datasets.load_dataset('csv', data_files={!r}, split='train')",
+    (".tsv", ".tsv.gz"): "pandas.read_csv({!r}, sep='\\t')",
+    (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz"): (
+        "datasets.load_dataset('json', data_files={!r}, split='train')"
+    ),
+    (".xls", ".xlsx", ".xlsm", ".ods"): "pandas.read_excel({!r})",
+    (".npz",): "dict(numpy.load({!r}))",
+    (".png", ".jpg", ".jpeg"): "datasets.load_dataset('imagefolder', data_dir=..., split='train')",
+}
+_DIGEST_WINDOWS = 64
+
+
+def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
+    """Open paths, globs, folders and URLs as one table."""
+    found = find_files(paths)
+    # Remote footers are slow to come, but come side by side.
+    with ThreadPoolExecutor(1 if found[0].is_local else 16) as pool:
+        wanted = list(pool.map(_holds_data, found))
+        files = [file for file, keep in zip(found, wanted, strict=True) if keep] or found
+        stores = list(pool.map(_open, files))
+    windows = max(2, _DIGEST_WINDOWS // len(files))
+    stores = [
+        FileStore(*entry, windows) for entry in zip(files, stores, _partitions(files), strict=True)
+    ]
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return StoreTable(redact(paths[0]) + more, stores, columns)
+
+
+class FileStore(Store):
+    """A format's store, with the file's name on its faults and its partition among its columns."""
+
+    def __init__(self, file: File, store: Store, partition: dict[str, Any], windows: int) -> None:
+        self._file, self._store, self._windows = file, store, windows
+        self.file, self.rows, self.groups = file.name, store.rows, store.groups
+        is_arrow = isinstance(store.layout, pa.Table)
+        self._partition = {
+            name: value
+            for name, value in partition.items()
+            if is_arrow and name not in store.layout.schema.names
+        }
+        self.layout = self._with_partition(store.layout, list(self._partition))
+
+    def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
+        with self._file.reading():
+            for batch in self._store.read(start, stop, names, step):
+                yield self._with_partition(batch, names)
+
+    def head(self, names: list[Hashable]) -> Iterator[Any]:
+        with self._file.reading():
+            for batch in self._store.head(names):
+                yield self._with_partition(batch, names)
+
+    def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
+        return self._file.digest(self._windows) + repr(self._partition).encode()
+
+    def _with_partition(self, batch: Any, names: Sequence[Hashable]) -> Any:
+        for name, value in self._partition.items():
+            if name in names:
+                batch = batch.append_column(name, pa.repeat(value, len(batch)))
+        return batch
+
+
+def _holds_data(file: File) -> bool:
+    """Pass over the notes that a folder holds beside its data, but never over a damaged part."""
+    if not file.in_folder:
+        return True
+    if posixpath.basename(file.name) in ("README", "LICENSE"):
+        return False
+    return file.suffix in _DATA_SUFFIXES or file.magic.startswith((b"PAR1", b"ARROW1"))
+
+
+def _open(file: File) -> Store:
+    advice = [line for ends, line in _READ_WITH.items() if file.name.lower().endswith(ends)]
+    if advice and not file.magic.startswith(b"PAR1"):
+        problem = f"this format is not read directly. Pass {advice[0].format(file.name)} instead"
+    elif opener := next((f for magic, f in _FORMATS.items() if file.magic.startswith(magic)), None):
+        with file.reading():
+            return opener(file)
+    elif not file.size:
+        problem = "the file is empty (0 bytes). Write it again, or remove it"
+    elif file.magic.startswith(b"version https://git-lfs"):
+        problem = "this is a Git LFS pointer, not the data. Run `git lfs pull`"
+    elif file.magic.startswith(b"\x80"):
+        problem = "this is a pickle, which could run code when read. Save the data as Parquet"
+    else:
+        problem = (
+            "the file is corrupt, or is not Parquet, Arrow, .npy or .pt. "
+            f"It starts with {file.magic[:16]!r}"
+        )
+    raise InputError(f"{file.name}: {problem}.")
+
+
+def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
+    """Return the columns that each file's folders give it, with one type for each column."""
+    root = posixpath.commonprefix([file.root.split("/") for file in files])
+    texts = [
+        dict(
+            map(unquote, folder.split("=", 1))
+            for folder in file.path.partition("?")[0].split("/")[len(root) : -1]
+            if "=" in folder
+        )
+        for file in files
+    ]
+    partitions: list[dict[str, pa.Scalar]] = [{} for _ in files]
+    for name in dict.fromkeys(name for text in texts for name in text):
+        values = _parse([text.get(name) for text in texts])
+        for partition, text, value in zip(partitions, texts, values, strict=True):
+            if name in text:
+                partition[name] = value
+    return partitions
+
+
+def _parse(texts: list[str | None]) -> pa.Array:
+    """Read partition values as numbers only where nothing is lost, so "007" stays text."""
+    texts = [None if text in ("__HIVE_DEFAULT_PARTITION__", "NULL") else text for text in texts]
+    strings = pa.array(texts, pa.string())
+    for arrow_type in (pa.int64(), pa.bool_(), pa.float64()):
+        try:
+            values = strings.cast(arrow_type)
+        except pa.ArrowInvalid:
+            continue
+        pairs = zip(texts, values.to_pylist(), strict=True)
+        if all(t is None or str(v).lower() in (t.lower(), f"{t}.0") for t, v in pairs):
+            return values
+    return strings

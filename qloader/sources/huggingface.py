@@ -1,0 +1,90 @@
+"""`datasets.Dataset` with whatever view it carries, and streaming `datasets.IterableDataset`."""
+
+from collections.abc import Hashable, Iterator
+from hashlib import sha256
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from qloader.columns import Columns
+from qloader.sources.converted import PROBE_ROWS
+from qloader.sources.gather import Gather, gatherer
+from qloader.sources.memory import ArrowStore
+from qloader.sources.samples import SampleStore
+from qloader.sources.stores import Store, StoreTable, steps
+from qloader.sources.streams import BatchStream
+
+
+def open_dataset(dataset: Any, columns: Columns) -> StoreTable:
+    """Read the Arrow data behind a data set, as its formats would round float64 to float32."""
+    store: Store
+    if dataset.format["type"] == "custom":
+        store = SampleStore(dataset)
+    else:
+        shown = dataset.column_names
+        if not dataset.format["output_all_columns"]:
+            shown = [name for name in shown if name in dataset.format["columns"]]
+        table = dataset.data.table.select(shown)
+        table = table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
+        # `data` is the table from before `select`, `shuffle`, `filter` and `train_test_split`.
+        view = dataset._indices
+        store = ArrowStore(table) if view is None else ViewStore(table, view.column(0).to_numpy())
+    return StoreTable("datasets.Dataset", [store], columns)
+
+
+def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
+    """Read a streaming data set in batches, in Arrow form unless its rows need decoding."""
+    from datasets.features.features import require_decoding
+
+    # An image may be a URL that only datasets knows how to open.
+    needs_decoding = any(map(require_decoding, (dataset.features or {}).values()))
+
+    def batches(rows: int) -> Iterator[Any]:
+        view = dataset.with_format(None if needs_decoding else "arrow")
+        view.set_epoch(dataset.epoch)
+        return view.iter(batch_size=rows)
+
+    is_split = dataset._distributed is not None
+    stream: BatchStream = BatchStream(
+        "datasets.IterableDataset",
+        lambda: batches(stream.step),
+        columns,
+        restarts=True,
+        repeats=not is_split,
+        peek=lambda: batches(PROBE_ROWS),
+    )
+    stream.already_split = is_split
+    return stream
+
+
+class ViewStore(Store):
+    """The rows of a table that `indices` lists, in that order."""
+
+    def __init__(self, table: pa.Table, indices: np.ndarray) -> None:
+        self._table = ArrowStore(table)
+        self._indices = indices.astype(np.int64)
+        self._gatherers: dict[Hashable, Gather] = {}
+        self._lock = Lock()
+        self.rows = len(indices)
+        self.layout = self._table.layout
+
+    def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
+        starts = self._table.starts
+        gatherers = [self._gatherer(name) for name in names]
+        for first, last in steps(start, stop, step):
+            indices = self._indices[first:last]
+            chunk = np.searchsorted(starts, indices, side="right") - 1
+            row = indices - starts[chunk]
+            arrays = [gather(chunk, row) for gather in gatherers]
+            yield pa.record_batch(arrays, names=names, metadata=self.layout.schema.metadata)
+
+    def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
+        return super().digest(names, row_bytes) + sha256(self._indices).digest()
+
+    def _gatherer(self, name: Hashable) -> Gather:
+        with self._lock:
+            if name not in self._gatherers:
+                self._gatherers[name] = gatherer([chunk[name] for chunk in self._table.chunks])
+            return self._gatherers[name]

@@ -1,0 +1,79 @@
+"""Which reader each kind of source gets."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from qloader.columns import Columns
+from qloader.errors import InputError
+from qloader.libraries import is_instance
+from qloader.sources.arrow_stream import open_arrow_stream
+from qloader.sources.base import Stream, Table
+from qloader.sources.dataloader import open_dataloader
+from qloader.sources.files import open_files
+from qloader.sources.huggingface import open_dataset, open_iterable
+from qloader.sources.memory import FRAMES, SERIES, ArrayStore, SubsetStore, frame_store
+from qloader.sources.samples import ListStore, SampleStore, open_samples
+from qloader.sources.stores import Store, StoreTable
+
+
+def open_any(source: Any, columns: Columns) -> Table | Stream:
+    """Open a source with the reader of its kind."""
+    paths = source if isinstance(source, list | tuple) else [source]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        return open_files([os.fspath(path) for path in paths], columns)
+    _refuse_lookalikes(source)
+    if is_instance(source, "datasets.Dataset"):
+        return open_dataset(source, columns)
+    if is_instance(source, "datasets.IterableDataset"):
+        return open_iterable(source, columns)
+    if isinstance(source, DataLoader):
+        return open_dataloader(source, columns)
+    if (store := _store_of(source, columns)) is not None:
+        return StoreTable(type(source).__name__, [store], columns)
+    if hasattr(source, "__arrow_c_stream__"):
+        return open_arrow_stream(source, columns)
+    if isinstance(source, Iterable):
+        return open_samples(source, columns)
+    raise InputError(
+        f"Cannot read rows from a {type(source).__name__}. Pass a path or URL, a data set, "
+        "a data frame, an array, or a tuple or dict of arrays."
+    )
+
+
+def _refuse_lookalikes(source: Any) -> None:
+    if is_instance(source, "datasets.DatasetDict", "datasets.IterableDatasetDict"):
+        splits = list(map(str, source))
+        raise InputError(
+            f"The source holds the splits {splits}. Pass one, as in source[{[*splits, ''][0]!r}]."
+        )
+    if is_instance(source, "polars.LazyFrame"):
+        raise InputError("The source is a LazyFrame. Pass source.collect().")
+    if isinstance(source, list | tuple) and not source:
+        raise InputError("The source is an empty list. If it should hold files, check the pattern.")
+
+
+def _store_of(source: Any, columns: Columns) -> Store | None:
+    """Return a store for what can be read by range, or None."""
+    if is_instance(source, *FRAMES):
+        return frame_store(source)
+    if _is_tensor_dataset(source):
+        return ArrayStore(tuple(source.tensors))
+    if type(source) is Subset and _is_tensor_dataset(source.dataset):
+        return SubsetStore(source)
+    is_array = isinstance(source, np.ndarray | Tensor) or hasattr(source, "tocsr")
+    if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
+        return ArrayStore(source, columns.fitted_names)
+    if isinstance(source, list):
+        return ListStore(source)
+    is_stream = isinstance(source, IterableDataset) or hasattr(source, "__arrow_c_stream__")
+    return SampleStore(source) if hasattr(source, "__getitem__") and not is_stream else None
+
+
+def _is_tensor_dataset(source: Any) -> bool:
+    """Whether the rows are just the tensors' rows, which a subclass may have changed."""
+    return getattr(type(source), "__getitem__", None) is TensorDataset.__getitem__

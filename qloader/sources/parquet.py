@@ -1,0 +1,68 @@
+"""Parquet files."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from qloader.sources.converted import BLOCK_BYTES
+from qloader.sources.paths import File
+from qloader.sources.stores import Store
+from qloader.values import check_width
+
+
+class ParquetStore(Store):
+    """One file, whose footer is parsed once and shared by every read."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with file.open() as handle:
+            reader = pq.ParquetReader()
+            reader.open(handle, arrow_extensions_enabled=True)
+            self._footer = reader.metadata
+            self.layout = reader.schema_arrow.empty_table()
+            paths = reader.column_paths
+        count = self._footer.num_row_groups
+        self.groups = [self._footer.row_group(index).num_rows for index in range(count)]
+        self._starts = np.cumsum([0, *self.groups])
+        self.rows = int(self._starts[-1])
+        self._leaves: dict[Hashable, list[int]] = {}
+        for index, path in enumerate(paths):
+            self._leaves.setdefault(path[0], []).append(index)
+        self._nested = {index: path[0] for index, path in enumerate(paths) if len(path) > 1}
+
+    def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
+        first = int(np.searchsorted(self._starts, start, side="right")) - 1
+        groups = range(first, int(np.searchsorted(self._starts, stop)))
+        leaves = [leaf for name in names for leaf in self._leaves.get(name, ())]
+        step = min(step, self._most_rows(first, leaves))
+        row = int(self._starts[first])
+        with self._file.open() as handle:
+            reader = pq.ParquetReader()
+            # Memory is bounded only with a buffer and without pre-buffering.
+            reader.open(
+                handle,
+                metadata=self._footer,
+                buffer_size=2**20 if self._file.is_local else 2**22,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                arrow_extensions_enabled=True,
+            )
+            for batch in reader.iter_batches(step, groups, leaves, use_threads=False):
+                if row + len(batch) > start:
+                    skip = max(0, start - row)
+                    yield batch.slice(skip, stop - row - skip)
+                row += len(batch)
+                if row >= stop:
+                    return
+
+    def _most_rows(self, group: int, leaves: list[int]) -> int:
+        """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""
+        footer = self._footer.row_group(group)
+        widest = 1
+        for leaf in self._nested.keys() & leaves:
+            width = footer.column(leaf).num_values // footer.num_rows
+            check_width(width, f"A row of column {self._nested[leaf]!r}")
+            widest = max(widest, width)
+        return max(1, BLOCK_BYTES // widest)

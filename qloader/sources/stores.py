@@ -1,0 +1,139 @@
+"""A table made of stores: files, or data in memory, that give raw batches for a range of rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from qloader.batches import columns_of, row_count
+from qloader.columns import Columns
+from qloader.converter import Converter
+from qloader.errors import InputError, RowError
+from qloader.sources.base import Block, Table
+from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest_rows
+
+_SAMPLES = 16  # places in a store that its digest looks at
+_SAMPLE_BYTES = 2**18
+_FEWEST_MERGED_PARTS = 256
+
+
+class Store(ABC):
+    """Rows that can be read by range."""
+
+    rows: int
+    layout: Any  # a batch that shows every column's type; it needs no rows if its types tell
+    file: str | None = None
+    groups: Sequence[int] | None = None  # rows in each unit that is decoded from its start
+    stable: bool = True  # as `Table.stable`
+
+    @abstractmethod
+    def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
+        """Yield batches of at most `step` rows, with at least the columns in `names`."""
+
+    def head(self, names: list[Hashable]) -> Iterator[Any]:
+        """Yield rows from the start, a few at a time, before their size is known."""
+        return self.read(0, self.rows, names, PROBE_ROWS)
+
+    def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
+        """Hash the rows: all of a small store, and samples from end to end of a large one."""
+        size = min(self.rows, max(1, _SAMPLE_BYTES // row_bytes))
+        count = min(_SAMPLES, -(-self.rows // size))
+        hashed = sha256()
+        for start in np.linspace(0, self.rows - size, count).astype(int).tolist():
+            for batch in self.read(start, start + size, names, size):
+                columns = columns_of(batch)
+                hashed.update(b"".join(digest_rows(columns[name]) for name in names))
+        return hashed.digest()
+
+
+def steps(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """Cut a range into ranges of at most `step`."""
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+class StoreTable(Converted, Table):
+    """The rows of some stores, one store after another."""
+
+    def __init__(self, name: str, stores: Sequence[Store], columns: Columns) -> None:
+        # A writer may give an empty part any schema, or none.
+        self._stores = [store for store in stores if store.rows] or stores[:1]
+        self._starts = np.cumsum([0, *(store.rows for store in self._stores)])
+        first, *others = self._stores
+        with _located(first, 0):
+            converter = Converter(columns, first.layout, self._head)
+        for store in others:
+            with _located(store, 0):
+                converter.admit(store.layout)
+        super().__init__(name, converter)
+
+        self.seeks = all(store.groups is None for store in self._stores)
+        self.stable = all(store.stable for store in self._stores)
+        self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
+        self._part_starts = np.cumsum(self.part_rows) - self.part_rows
+
+    def read(self, part: int, start: int, stop: int) -> Iterator[Block]:
+        if start >= stop:
+            return
+        store, row = self._find(int(self._part_starts[part] + start))
+        end = row + int(stop - start)
+        with closing(store.read(row, end, self.converter.names, self.step)) as batches:  # type: ignore[type-var]
+            while row < end:
+                with _located(store, row):
+                    if (batch := next(batches, None)) is None:
+                        raise InputError(f"The data ends at row {row} of {store.rows}.")
+                    if not row_count(batch):
+                        continue
+                    block = self.converter.block(batch)
+                row += len(block)
+                yield block
+
+    def locate(self, error: RowError) -> None:
+        store, error.row = self._find(error.row)
+        error.file = store.file
+        self.converter.name_column(error)
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "rows": int(self._starts[-1]), "content": self._content}
+
+    @cached_property
+    def _content(self) -> str:
+        names, size = self.converter.names, self.converter.working_bytes
+        digests = [store.digest(names, size) for store in self._stores if store.rows]
+        return sha256(b"".join(digests)).hexdigest()[:16]
+
+    def _head(self, names: list[Hashable]) -> Iterator[Any]:
+        for store in self._stores:
+            if store.rows:
+                yield from store.head(names)
+
+    def _find(self, row: int) -> tuple[Store, int]:
+        index = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return self._stores[index], row - int(self._starts[index])
+
+    def _parts(self, store: Store) -> np.ndarray:
+        """Cut a store into parts, each worth a read, yet small enough to mix well."""
+        if store.groups is None:
+            return np.diff([*range(0, store.rows, self.step), store.rows]).astype(np.int64)
+        least = min(BLOCK_BYTES // 4 // self.row_bytes, self._starts[-1] // _FEWEST_MERGED_PARTS)
+        ends = np.cumsum(store.groups, dtype=np.int64)
+        # Tiny groups that end within the same stretch of `least` rows are read together.
+        last = np.diff((ends - 1) // max(1, least), append=np.iinfo(np.int32).max ** 2) > 0
+        return np.diff(ends[last], prepend=0)
+
+
+@contextmanager
+def _located(store: Store, first_row: int) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        error.row += first_row
+        error.file = store.file
+        raise
+    except InputError as error:
+        if store.file is not None and not str(error).startswith(store.file):
+            error.args = (f"{store.file}: {error}",)
+        raise

@@ -1,0 +1,56 @@
+"""NumPy's .npy and torch's .pt files. Neither is ever allowed to run code."""
+
+import io
+import pickle
+from math import prod
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.lib import format as npy
+
+from qloader.errors import InputError
+from qloader.sources.memory import ArrayStore
+from qloader.sources.paths import File
+
+
+def open_npy(file: File) -> ArrayStore:
+    """Map an array. Unlike `numpy.load`, this holds no file open, and a folder may have many."""
+    contents = file.contents()
+    reader = pa.BufferReader(contents)
+    is_old = npy.read_magic(reader) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(reader)
+    if dtype.hasobject:
+        raise _needs_unpickling(file)
+    values = np.frombuffer(contents, dtype, prod(shape), reader.tell())
+    return ArrayStore(values.reshape(shape, order="F" if is_fortran else "C"))
+
+
+def open_pt(file: File) -> ArrayStore:
+    """Load a tensor, or a tuple, list or dict of them."""
+    can_map = file.is_local and file.magic.startswith(b"PK")
+    try:
+        data = torch.load(
+            file.path if can_map else io.BytesIO(file.contents()),
+            map_location="cpu",
+            weights_only=True,
+            mmap=can_map,
+        )
+    except pickle.UnpicklingError:
+        raise _needs_unpickling(file) from None
+    if isinstance(data, list):
+        if len(data) > 2 or len({getattr(item, "shape", None) for item in data}) < 2:
+            raise InputError(
+                f"{file.name}: it holds a list, whose items could be rows or columns. "
+                "Save torch.stack(rows), or a tuple or dict of columns."
+            )
+        data = tuple(data)
+    return ArrayStore(data)
+
+
+def _needs_unpickling(file: File) -> InputError:
+    return InputError(
+        f"{file.name}: it holds Python objects, and unpickling them could run code. "
+        "Save plain numeric arrays or tensors."
+    )

@@ -1,0 +1,172 @@
+"""One column's values, whichever library holds them: what they are, and their first row's shape."""
+
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from qloader.errors import InputError
+from qloader.libraries import is_instance
+
+# A tensor is on a GPU. An array of objects has one axis.
+Values: TypeAlias = pa.Array | np.ndarray | Tensor
+
+MAX_WIDTH = 2**26
+
+
+class Kind(Enum):
+    """What a row of a column holds."""
+
+    FLOAT = auto()
+    INTEGER = auto()
+    ARRAY = auto()
+    IMAGE = auto()
+    OTHER = auto()
+
+
+def as_values(column: Any) -> Values:
+    """Return a column in one of the three forms that later steps know, without a copy if it can."""
+    if isinstance(column, pa.Array):
+        return column
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, Tensor):
+        column = column.detach().to_dense()
+        return to_host(column) if column.is_cpu else column
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        return np.asarray(column) if isinstance(column, np.matrix) else column
+    if hasattr(column, "toarray"):  # SciPy's sparse matrices
+        return column.toarray()
+    return _from_list(column.tolist() if hasattr(column, "tolist") else list(column))
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    """Return a tensor's exact values as a NumPy array."""
+    if tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()  # NumPy has no bfloat16 or float8
+    return tensor.numpy(force=True)
+
+
+def _from_list(rows: list[Any]) -> Values:
+    first = first_present(rows)
+    try:
+        if isinstance(first, Tensor) and len({row.dtype for row in rows}) == 1:
+            return as_values(torch.stack(rows))
+        if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
+            if (stacked := np.stack(rows)).dtype != object:
+                return stacked
+        elif isinstance(first, list | tuple | int | float | np.number | np.bool_):
+            if number_type(array := pa.array(rows)) is not None:
+                return array
+    except (AttributeError, OverflowError, RuntimeError, TypeError, ValueError, pa.ArrowException):
+        pass  # rows that differ stay objects, and the step that needs them alike names the row
+    return np.fromiter(rows, object, len(rows))
+
+
+def first_present(rows: Any) -> Any:
+    """Return the first row that is not None."""
+    return next((row for row in rows if row is not None), None)
+
+
+def holds_objects(values: Values) -> bool:
+    """Whether the rows are Python objects."""
+    return isinstance(values, np.ndarray) and values.dtype == object
+
+
+def unwrap(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type that an extension type or an encoding stands for."""
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return unwrap(arrow_type.storage_type)
+    if isinstance(arrow_type, pa.DictionaryType | pa.RunEndEncodedType):
+        return unwrap(arrow_type.value_type)
+    return arrow_type
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    """Whether this is any of Arrow's five list types."""
+    return hasattr(arrow_type, "value_field") and not pa.types.is_map(arrow_type)
+
+
+def leaf_type(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type of the values inside any depth of lists."""
+    arrow_type = unwrap(arrow_type)
+    return leaf_type(arrow_type.value_type) if is_list(arrow_type) else arrow_type
+
+
+def number_type(values: Values) -> np.dtype | None:
+    """Return the NumPy type that holds a column's numbers, or None if it holds something else."""
+    if isinstance(values, Tensor):
+        return to_host(torch.empty(0, dtype=values.dtype, device="cpu")).dtype
+    if isinstance(values, pa.Array):
+        leaf = leaf_type(values.type)
+        if pa.types.is_decimal(leaf):
+            return np.dtype(np.float64)
+        if pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf):
+            return np.dtype(leaf.to_pandas_dtype())
+        return None
+    if holds_objects(values):
+        row = as_row(first_present(values))
+        return None if row is None else number_type(row)
+    if values.dtype == np.longdouble:
+        return np.dtype(np.float64)
+    return values.dtype.newbyteorder("=") if values.dtype.kind in "biufc" else None
+
+
+def as_row(row: Any) -> np.ndarray | None:
+    """Return one Python row as an array of numbers, or None if it is not one."""
+    if isinstance(row, Tensor):
+        return to_host(row)
+    if is_instance(row, "decimal.Decimal"):
+        return np.asarray(float(row))
+    if not isinstance(row, np.ndarray | np.generic | list | tuple | int | float | complex):
+        return None
+    try:
+        array = np.asarray(row)
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
+def kind_of(values: Values) -> Kind:
+    """Tell what a column holds, from its type, or from its first row if it holds objects."""
+    if isinstance(values, pa.Array):
+        arrow_type = unwrap(values.type)
+        if pa.types.is_struct(arrow_type) and set(arrow_type.names) == {"bytes", "path"}:
+            return Kind.IMAGE
+        nested = is_list(arrow_type)
+    elif holds_objects(values):
+        row = first_present(values)
+        is_stored_image = isinstance(row, dict) and row.keys() == {"bytes", "path"}
+        if is_stored_image or is_instance(row, "PIL.Image.Image"):
+            return Kind.IMAGE
+        nested = bool(getattr(as_row(row), "ndim", 0))
+    else:
+        nested = values.ndim > 1
+    if (dtype := number_type(values)) is None:
+        return Kind.OTHER
+    return Kind.ARRAY if nested else Kind.FLOAT if dtype.kind in "fc" else Kind.INTEGER
+
+
+def describe(values: Values) -> str:
+    """Name a column's type for a message."""
+    if kind_of(values) is Kind.IMAGE:
+        return "image"
+    if isinstance(values, pa.Array):
+        return str(values.type)
+    if holds_objects(values):
+        row = first_present(values)
+        return f"{row.dtype} array" if hasattr(row, "ndim") else type(row).__name__
+    dtype = "text" if isinstance(values, np.ndarray) and values.dtype.kind == "U" else values.dtype
+    return f"{dtype}{list(values.shape[1:]) or ''}"
+
+
+def check_width(width: int, what: str) -> None:
+    """Refuse a row that is too wide, before memory is spent on it."""
+    if width > MAX_WIDTH:
+        raise InputError(
+            f"{what} has {width:,} values, and the limit for a row is {MAX_WIDTH:,}. "
+            "Store smaller rows."
+        )
