@@ -2,5 +2,6 @@
 
 from qloader.encoder import encode
 from qloader.errors import QloaderError
+from qloader.loader import QuantumDataLoader
 
-__all__ = ["QloaderError", "encode"]
+__all__ = ["QloaderError", "QuantumDataLoader", "encode"]

@@ -1,0 +1,153 @@
+"""The buffer of decoded rows: a ring that threads fill side by side and one thread gathers from."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qloader.sources.base import Block, Column
+from qloader.threads import Crew, Stopped, label
+
+# Makes the array that numbers are gathered into, from its shape and dtype.
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+_BYTES_PER_COPY = 2 << 20  # less than this is not worth handing to another thread
+
+
+class Ring:
+    """Holds position p in slot p % capacity, from when it is put until it is released.
+
+    Threads put positions in any order. The reader sees only the unbroken run from `start`, so
+    neither the rows nor the first error that it meets depend on timing.
+    """
+
+    def __init__(self, crew: Crew, capacity: int, start: int, stop: int | None) -> None:
+        self.capacity = capacity
+        self.slots: Block | None = None  # made when the first block shows the columns
+        self.filled = start  # the end of the unbroken run
+        self.stop = stop  # None until a source of unknown length ends
+        self._released = start
+        self._islands: dict[int, int] = {}  # start to stop of the runs beyond `filled`
+        self._errors: dict[int, BaseException] = {}
+        self._crew = crew
+        lock = threading.RLock()
+        self._grown = crew.condition(lock)
+        self._freed = crew.condition(lock)
+
+    def fill(self, position: int, blocks: Iterable[Block]) -> None:
+        """Put blocks in turn from `position`. An error takes their place and ends the thread."""
+        try:
+            for block in blocks:
+                start, stop = position, position + len(block)
+                while position < stop:
+                    rows = slice(position - start, position - start + self._room(position))
+                    piece = select(block, rows)
+                    self._put(position, piece)
+                    position += len(piece)
+        except Stopped:
+            raise
+        except BaseException as error:
+            with self._grown:
+                self._errors[position] = error
+                self._grown.notify()
+            raise Stopped from None
+
+    def end(self) -> None:
+        """Say that a source of unknown length has no more rows."""
+        with self._grown:
+            self.stop = self.filled
+            self._grown.notify()
+
+    def wait(self, stop: int) -> int:
+        """Wait for the positions up to `stop`, and return it, or the end if that comes first."""
+        with self._grown:
+            self._crew.wait(
+                self._grown,
+                lambda: (
+                    self.filled >= stop or self.filled == self.stop or self.filled in self._errors
+                ),
+            )
+            if self.filled < stop and self.filled in self._errors:
+                raise self._errors.pop(self.filled)
+            return min(self.filled, stop)
+
+    def release(self, stop: int) -> None:
+        """Let the positions before `stop` be overwritten."""
+        with self._freed:
+            self._released = stop
+            self._freed.notify_all()
+
+    def adopt(self, slots: Block) -> None:
+        """Take the slots of an earlier ring that held every position, in place of filling."""
+        self.slots, self.filled = slots, len(slots)
+
+    def _room(self, position: int) -> int:
+        """How many consecutive slots are free from `position`, once any are."""
+        with self._freed:
+            self._crew.wait(self._freed, lambda: position < self._released + self.capacity)
+            return self.capacity - max(position - self._released, position % self.capacity)
+
+    def _put(self, position: int, block: Block) -> None:
+        with self._grown:
+            if self.slots is None:
+                self.slots = _map(block, lambda column: _empty(column, self.capacity))
+        slot = position % self.capacity
+        with label("qloader.buffer"):
+            _assign(self.slots.features, slot, block.features)
+            for name, column in block.kept.items():
+                _assign(self.slots.kept[name], slot, column)
+        with self._grown:
+            self._islands[position] = position + len(block)
+            while self.filled in self._islands:
+                self.filled = self._islands.pop(self.filled)
+                self._grown.notify()
+
+
+def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) -> Block:
+    """Copy the rows at `index` into memory of their own."""
+
+    def take(column: Column) -> Column:
+        if isinstance(column, Tensor):
+            return column[torch.from_numpy(index)]
+        if column.dtype == object:
+            return column[index]
+        out = allocate((len(index), *column.shape[1:]), column.dtype.newbyteorder("="))
+
+        def copy(rows: slice) -> None:
+            column.take(index[rows], axis=0, out=out[rows], mode="clip")  # "raise" copies twice
+
+        step = max(len(index) // max(out.nbytes // _BYTES_PER_COPY, 1), 1)
+        parts = [slice(start, start + step) for start in range(0, len(index), step)]
+        list(pool.map(copy, parts) if len(parts) > 2 else map(copy, parts))
+        return out
+
+    with label("qloader.gather"):
+        return _map(block, take)
+
+
+def select(block: Block, rows: slice) -> Block:
+    """A view of some of a block's rows."""
+    return _map(block, lambda column: column[rows])
+
+
+def _map(block: Block, change: Callable[[Column], Column]) -> Block:
+    return Block(change(block.features), {name: change(x) for name, x in block.kept.items()})
+
+
+def _empty(like: Column, rows: int) -> Column:
+    shape = (rows, *like.shape[1:])
+    if isinstance(like, Tensor):
+        return like.new_empty(shape)
+    return np.empty(shape, like.dtype.newbyteorder("="))
+
+
+def _assign(slots: Column, start: int, column: Column) -> None:
+    target = slots[start : start + len(column)]
+    if isinstance(target, Tensor):
+        target.copy_(torch.as_tensor(column))
+    else:
+        np.copyto(target, column, casting="safe")
