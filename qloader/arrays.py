@@ -10,8 +10,17 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from qloader.errors import RowError
-from qloader.values import Values, as_row, describe, holds_objects, is_list, number_type, to_host
+from qloader.errors import InputError, RowError
+from qloader.values import (
+    Values,
+    as_objects,
+    as_row,
+    describe,
+    holds_objects,
+    is_list,
+    number_type,
+    to_host,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -58,6 +67,7 @@ class Numbers:
 
     def read(self, values: Values) -> np.ndarray | Tensor:
         """Return `(rows, *shape)` numbers, as a view of `values` wherever they allow one."""
+        array: np.ndarray | Tensor
         if isinstance(values, pa.Array):
             array = self._from_arrow(values, self.shape)
         elif holds_objects(values):
@@ -177,14 +187,14 @@ class Objects:
         """Return one Python object for each row."""
         if isinstance(values, pa.Array):
             values = _plain(values)
-            if values.type in (pa.string(), pa.large_string()):
+            if values.type in (pa.string(), pa.large_string(), pa.string_view()):
                 return values.to_numpy(zero_copy_only=False)
-            return np.fromiter(values.to_pylist(), object, len(values))
+            return as_objects(values.to_pylist())
         if isinstance(values, Tensor):
             values = to_host(values)
         if values.ndim == 1 and values.dtype.kind in "OSTU":
             return values.astype(object, copy=False)
-        return np.fromiter(values, object, len(values))
+        return as_objects(values)
 
 
 def _plain(values: pa.Array) -> pa.Array:
@@ -209,7 +219,13 @@ def _list_lengths(values: pa.Array) -> np.ndarray:
 
 
 def _axes(tensor_type: pa.FixedShapeTensorType) -> list[int]:
-    return tensor_type.permutation or list(range(len(tensor_type.shape)))
+    axes = tensor_type.permutation or list(range(len(tensor_type.shape)))
+    if np.argsort(axes).tolist() != axes:
+        raise InputError(
+            f"The tensor type's permutation {axes} is ambiguous: pyarrow writes the inverse of the "
+            "one that the format defines. Store numpy.ascontiguousarray(tensors)."
+        )
+    return axes
 
 
 def _fill_tensor(tensor: Tensor, fill: float, dtype: np.dtype) -> Tensor:

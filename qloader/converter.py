@@ -1,7 +1,7 @@
 """The step that all sources share: pick the columns of a batch and make a block of them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from qloader.arrays import Numbers, Objects, row_shape
+from qloader.arrays import Numbers, Objects, renumbered, row_shape
 from qloader.batches import columns_of, form_of, row_count, take_rows
 from qloader.columns import STATE, Columns
 from qloader.errors import InputError, RowError, suggest
@@ -29,6 +29,7 @@ from qloader.values import (
     leaf_type,
     number_type,
     to_host,
+    weigh,
 )
 
 Reader = Numbers | Pixels | Objects | Pictures
@@ -87,13 +88,10 @@ class Converter:
     def block(self, batch: Any) -> Block:
         """Convert a batch that has rows. A `RowError` counts within it."""
         columns = self._needed(batch)
-        features = self._join_scalars(batch)
+        features: Column | None = self._join_scalars(batch)
         if features is None:
-            parts = {name: self._read(self.features, name, columns) for name in self.features}
-            if self.columns.transformer is None:
-                features = _join([parts[name] for name in self._feature_names])
-            else:
-                features = self._transform(parts)
+            parts = [self._read(self.features, name, columns) for name in self._feature_names]
+            features = _join(parts) if self.columns.transformer is None else self._transform(parts)
         return Block(features, {name: self._read(self.kept, name, columns) for name in self.kept})
 
     def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
@@ -130,7 +128,7 @@ class Converter:
 
     def _learn(self, batches: Iterable[Any], kept: list[Hashable]) -> None:
         """Find how to read each column, going on to later batches while one holds only nulls."""
-        first = None
+        first, row = None, 0
         for batch in filter(row_count, batches):
             columns = self._needed(batch)
             if first is None:
@@ -138,11 +136,12 @@ class Converter:
                 self.kept = {name: self._kept_reader(name, batch, columns) for name in kept}
             for name in self._feature_names:
                 if name not in self.features:
-                    with self._blaming(name):
+                    with self._blaming(name), renumbered(row.__add__):
                         reader = self._feature_reader(name, batch, as_values(columns[name]))
                     self.features |= {} if reader is None else {name: reader}
             if self.features.keys() == set(self._feature_names):
                 break
+            row += row_count(batch)
         if first is None:
             return
         if unknown := [name for name in self._feature_names if name not in self.features]:
@@ -192,11 +191,11 @@ class Converter:
         objects = Pictures(declared_mode(batch, name)) if is_image else Objects()
         with self._blaming(name):
             sample = objects.read(values[:16])
-        self._object_bytes += sum(map(_weigh, sample)) // len(sample)
+        self._object_bytes += sum(map(weigh, sample)) // len(sample)
         return objects
 
     def _needed(self, batch: Any) -> Mapping[Hashable, Any]:
-        if isinstance(batch, pa.RecordBatch) and batch.schema.names == self.names:
+        if isinstance(batch, pa.RecordBatch) and set(batch.schema.names) >= set(self.names):
             return batch  # it is indexed by name too, and there may be thousands of columns
         columns = columns_of(batch)
         row_count(batch)
@@ -214,25 +213,24 @@ class Converter:
         with self._blaming(name):
             return readers[name].read(as_values(columns[name]))
 
-    def _join_scalars(self, batch: Any) -> np.ndarray | None:
+    def _join_scalars(self, batch: Any) -> Column | None:
         """Join many plain columns in one call, outside the GIL, or return None if they are not."""
         names = self._feature_names
-        if isinstance(batch, pa.RecordBatch) and len(names) > 1 and not self.columns.transformer:
-            with suppress(pa.ArrowException):  # nulls, lists, booleans or decimals
-                features = batch.select(names).to_tensor().to_numpy()
-                dtypes = {getattr(reader, "dtype", object) for reader in self.features.values()}
-                if (features.shape[1], features.dtype) == (self.width, np.result_type(*dtypes)):
-                    return Numbers(
-                        (self.width,), features.dtype, True, self.columns.fill_null
-                    ).read(features)
-        return None
+        is_plain = isinstance(batch, pa.RecordBatch) and self.columns.transformer is None
+        if not is_plain or len(names) < 2:
+            return None
+        try:
+            features = batch.select(names).to_tensor().to_numpy()
+        except pa.ArrowException:  # nulls, lists, booleans or decimals
+            return None
+        dtype = np.result_type(*{getattr(r, "dtype", object) for r in self.features.values()})
+        if (features.shape[1], features.dtype) != (self.width, dtype):
+            return None
+        return Numbers((self.width,), dtype, True, self.columns.fill_null).read(features)
 
-    def _transform(self, parts: dict[Hashable, Column]) -> np.ndarray:
-        host = {
-            self._label(name): to_host(part) if isinstance(part, Tensor) else part
-            for name, part in parts.items()
-        }
-        return apply_transformer(self.columns, host)
+    def _transform(self, parts: list[Column]) -> np.ndarray:
+        host = [to_host(part) if isinstance(part, Tensor) else part for part in parts]
+        return apply_transformer(self.columns, list(map(self._label, self._feature_names)), host)
 
     def _column_at(self, feature: int) -> Hashable:
         ends = np.cumsum([_size(self.features[name]) for name in self._feature_names])
@@ -258,7 +256,7 @@ def _uniform_numbers(values: Values) -> Numbers | None:
         return None
     if isinstance(values, pa.Array) and pa.types.is_decimal(leaf_type(values.type)):
         return None
-    if (shape := row_shape(values)) is None:
+    if (shape := row_shape(values)) is None or not all(shape):
         return None
     reader = Numbers(shape, dtype, is_feature=False)
     try:
@@ -295,16 +293,3 @@ def _size(reader: Reader) -> int:
 
 def _bytes(readers: Iterable[Reader]) -> int:
     return sum(_size(r) * getattr(r, "dtype", np.dtype(object)).itemsize for r in readers)
-
-
-def _weigh(value: Any) -> int:
-    """Estimate an object's bytes from its content alone, since the order of rows follows it."""
-    if isinstance(value, str | bytes):
-        return 56 + len(value)
-    if isinstance(value, dict):
-        return 184 + sum(map(_weigh, value.values()))
-    if isinstance(value, list | tuple):
-        return 56 + sum(map(_weigh, value))
-    if is_instance(value, "PIL.Image.Image"):
-        return 512 + 4 * value.width * value.height
-    return 40 + getattr(value, "nbytes", 0)

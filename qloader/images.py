@@ -2,20 +2,24 @@
 
 import json
 from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from qloader.arrays import Objects, Shape
 from qloader.errors import InputError, QloaderError, RowError
+from qloader.thumbnails import decode_alike
 from qloader.values import Values, check_width, first_present, holds_objects, unwrap
 
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SMALL_BYTES = 2**15
+_THREADS = 4
 
 
 def holds_bytes(values: Values) -> bool:
@@ -45,7 +49,7 @@ class Pixels:
     @classmethod
     def like_first(cls, values: Values, convert_to: str | None) -> "Pixels | None":
         """Describe the first image, or return None if there is none."""
-        for row, stored in enumerate(Objects().read(values)):
+        for row, stored in enumerate(_stored(values)):
             if stored is not None:
                 with _decoding(row):
                     image = _decode(stored, convert_to)
@@ -56,9 +60,30 @@ class Pixels:
     def read(self, values: Values) -> np.ndarray:
         """Return `(rows, height, width)` or `(rows, height, width, channel)` pixels."""
         pixels = np.empty((len(values), *self.shape), self.dtype)
-        for row, stored in enumerate(Objects().read(values)):
-            pixels[row] = self._read_one(row, stored)
+        rows = _stored(values)
+
+        def decode(row: int) -> None:
+            pixels[row] = self._read_one(row, rows[row])
+
+        if pixels[0].nbytes > _SMALL_BYTES:
+            # The loader's threads cannot share a row group or a stream, but they can share this.
+            with ThreadPoolExecutor(_THREADS, "qloader.images") as pool:
+                list(pool.map(decode, range(len(rows))))
+        elif (together := self._read_together(rows)) is not None:
+            pixels[:] = together
+        else:
+            list(map(decode, range(len(rows))))
         return pixels
+
+    def _read_together(self, rows: list[Any]) -> np.ndarray | None:
+        if not all(isinstance(stored, bytes) for stored in rows):
+            return None
+        self._read_one(0, rows[0])
+        with _decoding(0):
+            first = _open(BytesIO(rows[0]))
+        if first.mode != self.mode or _may_be_turned(first):
+            return None
+        return decode_alike(rows, self.mode, self.shape)
 
     def _read_one(self, row: int, stored: Any) -> np.ndarray | float:
         if stored is None:
@@ -86,25 +111,45 @@ class Pictures:
     def read(self, values: Values) -> np.ndarray:
         """Return one image, or None, for each row."""
         images = np.full(len(values), None)
-        for row, stored in enumerate(Objects().read(values)):
+        for row, stored in enumerate(_stored(values)):
             if stored is not None:
                 with _decoding(row):
                     images[row] = _decode(stored, self.convert_to)
         return images
 
 
+def _stored(values: Values) -> list[Any]:
+    """Return each row's bytes, or where it has none its path, its image object or None."""
+    if isinstance(values, pa.StructArray):
+        files = values.flatten()[values.type.get_field_index("bytes")]
+        if not files.null_count:
+            return files.to_pylist()
+    rows = Objects().read(values)
+    return [row["bytes"] or row["path"] if isinstance(row, dict) else row for row in rows]
+
+
+def _open(file: IO[bytes]) -> Any:
+    from PIL import Image
+
+    image = Image.open(file, formats=_FORMATS)
+    check_width(image.width * image.height * len(image.getbands()), "the image")
+    return image
+
+
+def _may_be_turned(image: Any) -> bool:
+    return "exif" in image.info or "xmp" in image.info
+
+
 def _decode(stored: Any, convert_to: str | None) -> Any:
     """Return an image the right way up, with colours in place of a palette's indices."""
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
     image = stored
-    if not isinstance(stored, Image.Image):
-        data = stored["bytes"] if isinstance(stored, dict) else stored
-        with open(stored["path"], "rb") if data is None else BytesIO(data) as file:
-            image = Image.open(file, formats=_FORMATS)
-            check_width(image.width * image.height * len(image.getbands()), "the image")
+    if isinstance(stored, str | bytes):
+        with open(stored, "rb") if isinstance(stored, str) else BytesIO(stored) as file:
+            image = _open(file)
             image.load()
-            if "exif" in image.info or "xmp" in image.info:
+            if _may_be_turned(image):
                 ImageOps.exif_transpose(image, in_place=True)
     if convert_to is None and image.mode in ("P", "PA"):
         convert_to = "RGBA" if image.has_transparency_data else "RGB"

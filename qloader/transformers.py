@@ -9,15 +9,16 @@ from qloader.columns import Columns
 from qloader.errors import InputError, RowError
 
 
-def apply_transformer(columns: Columns, parts: dict[Hashable, np.ndarray]) -> np.ndarray:
-    """Return the `(rows, width)` output for the feature columns in `parts`."""
-    inputs = {name: _checked(name, part) for name, part in parts.items()}
-    rows = len(next(iter(inputs.values())))
-    table = _as_table(inputs, columns.fitted_names)
+def apply_transformer(
+    columns: Columns, names: list[Hashable], parts: list[np.ndarray]
+) -> np.ndarray:
+    """Return the `(rows, width)` output for the feature columns of these names and values."""
+    rows = len(parts[0])
+    table = _as_table(names, list(map(_checked, names, parts)), columns.fitted_names)
     try:
         output = columns.transformer.transform(table)
     except ValueError as error:  # not fitted, or fitted on something else
-        raise InputError(f"transform failed on the features of {list(parts)}: {error}") from error
+        raise InputError(f"transform failed on the features of {names}: {error}") from error
     output = np.asarray(output.toarray() if hasattr(output, "toarray") else output)
     if output.dtype.kind not in "biuf" or output.shape[:1] != (rows,):
         raise InputError(
@@ -44,19 +45,23 @@ def _checked(name: Hashable, part: np.ndarray) -> np.ndarray:
     return part
 
 
-def _as_table(inputs: dict[Hashable, np.ndarray], names: list[str]) -> Any:
-    parts = list(inputs.values())
-    if not names:
+def _as_table(names: list[Hashable], parts: list[np.ndarray], fitted: list[str]) -> Any:
+    if not fitted:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     from pandas import DataFrame
 
-    if list(inputs) == names:
-        return DataFrame({name: part.ravel() for name, part in inputs.items()})
+    if names == fitted and all(part.shape[1] == 1 for part in parts):
+        return DataFrame({name: part[:, 0] for name, part in zip(names, parts, strict=True)})
     # The features of one array have no names, so their positions are all there is to go by.
-    if len(parts) == 1 and parts[0].shape[1] == len(names):
-        return DataFrame(parts[0], columns=names)
-    raise InputError(
-        f"transform was fitted on the columns {names}, but the features are {list(inputs)}. "
+    if len(parts) == 1 and parts[0].shape[1] == len(fitted) > 1:
+        return DataFrame(parts[0], columns=fitted)
+    raise other_names_error(fitted, names)
+
+
+def other_names_error(fitted: list[str], names: list[Hashable]) -> InputError:
+    """The error for features that are not the ones a transformer was fitted on."""
+    return InputError(
+        f"transform was fitted on the columns {fitted}, but the features are {names}. "
         "Give it those columns, or fit it on these."
     )

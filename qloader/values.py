@@ -1,7 +1,7 @@
 """One column's values, whichever library holds them: what they are, and their first row's shape."""
 
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,8 @@ def as_values(column: Any) -> Values:
     if isinstance(column, pa.Array):
         return column
     if isinstance(column, pa.ChunkedArray):
+        if not len(column):
+            return pa.nulls(0, column.type)
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, Tensor):
         column = column.detach().to_dense()
@@ -39,6 +41,7 @@ def as_values(column: Any) -> Values:
     if isinstance(column, np.ndarray) and column.dtype != object:
         return np.asarray(column) if isinstance(column, np.matrix) else column
     if hasattr(column, "toarray"):  # SciPy's sparse matrices
+        check_width(column.shape[-1], "The sparse matrix's row")
         return column.toarray()
     return _from_list(column.tolist() if hasattr(column, "tolist") else list(column))
 
@@ -55,14 +58,21 @@ def _from_list(rows: list[Any]) -> Values:
     try:
         if isinstance(first, Tensor) and len({row.dtype for row in rows}) == 1:
             return as_values(torch.stack(rows))
-        if isinstance(first, np.ndarray) and first.dtype.kind in "biufc":
-            if (stacked := np.stack(rows)).dtype != object:
-                return stacked
+        if isinstance(first, np.ndarray):
+            array = np.stack(rows)
         elif isinstance(first, list | tuple | int | float | np.number | np.bool_):
-            if number_type(array := pa.array(rows)) is not None:
-                return array
+            array = pa.array(rows)
+        else:
+            return as_objects(rows)
+        if not holds_objects(array) and number_type(array) is not None:
+            return array
     except (AttributeError, OverflowError, RuntimeError, TypeError, ValueError, pa.ArrowException):
         pass  # rows that differ stay objects, and the step that needs them alike names the row
+    return as_objects(rows)
+
+
+def as_objects(rows: Any) -> np.ndarray:
+    """Return one object for each row, where `np.array` would look inside them."""
     return np.fromiter(rows, object, len(rows))
 
 
@@ -71,7 +81,7 @@ def first_present(rows: Any) -> Any:
     return next((row for row in rows if row is not None), None)
 
 
-def holds_objects(values: Values) -> bool:
+def holds_objects(values: Values) -> TypeGuard[np.ndarray]:
     """Whether the rows are Python objects."""
     return isinstance(values, np.ndarray) and values.dtype == object
 
@@ -170,3 +180,16 @@ def check_width(width: int, what: str) -> None:
             f"{what} has {width:,} values, and the limit for a row is {MAX_WIDTH:,}. "
             "Store smaller rows."
         )
+
+
+def weigh(value: Any) -> int:
+    """Estimate an object's bytes from its content alone, since the order of rows follows it."""
+    if isinstance(value, str | bytes):
+        return 56 + len(value)
+    if isinstance(value, dict):
+        return 184 + sum(map(weigh, value.values()))
+    if isinstance(value, list | tuple):
+        return 56 + sum(map(weigh, value))
+    if is_instance(value, "PIL.Image.Image"):
+        return 512 + 4 * value.width * value.height
+    return 40 + getattr(value, "nbytes", 0)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from qloader.columns import Columns
 from qloader.errors import InputError
+from qloader.sources.samples import can_restart
 from qloader.sources.streams import BatchStream
 
 
 def open_dataloader(loader: DataLoader, columns: Columns) -> BatchStream:
     """Read a `DataLoader`, one block for each of its batches."""
     is_default = loader.collate_fn is default_collate
-    is_iterable = isinstance(loader.dataset, IterableDataset)
 
     def batches(source: DataLoader) -> Iterator[Any]:
         return (_as_batch(batch, is_default, columns) for batch in source)
@@ -27,16 +28,16 @@ def open_dataloader(loader: DataLoader, columns: Columns) -> BatchStream:
     def peek() -> Iterator[Any]:
         with _same_random_state(loader):
             # A copy, or persistent workers would count this as their first epoch.
-            first = next(rest := batches(copy(loader)), {})
-        yield first
+            first = list(islice(rest := batches(copy(loader)), 1))
+        yield from first
         yield from rest
 
-    restarts = not is_iterable or hasattr(loader.dataset, "set_epoch")
+    restarts = can_restart(loader.dataset) if isinstance(loader.dataset, IterableDataset) else True
     stream = BatchStream(
         "DataLoader",
         lambda: batches(loader),
         columns,
-        restarts=restarts or None,
+        restarts=restarts,
         peek=peek if restarts else None,
     )
     stream.batched = stream.already_split = True

@@ -25,18 +25,6 @@ _FORMATS = {
     b"PK\x03\x04": open_pt,
     b"\x80\x02\x8a\x0a": open_pt,
 }
-_DATA_SUFFIXES = {
-    "",
-    ".parquet",
-    ".parq",
-    ".pq",
-    ".arrow",
-    ".arrows",
-    ".feather",
-    ".ipc",
-    ".npy",
-    ".pt",
-}
 _READ_WITH = {
     (".csv", ".csv.gz", ".csv.zip"): "datasets.load_dataset('csv', data_files={!r}, split='train')",
     (".tsv", ".tsv.gz"): "pandas.read_csv({!r}, sep='\\t')",
@@ -52,11 +40,9 @@ _DIGEST_WINDOWS = 64
 
 def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
     """Open paths, globs, folders and URLs as one table."""
-    found = find_files(paths)
+    files = find_files(paths)
     # Remote footers are slow to come, but come side by side.
-    with ThreadPoolExecutor(1 if found[0].is_local else 16) as pool:
-        wanted = list(pool.map(_holds_data, found))
-        files = [file for file, keep in zip(found, wanted, strict=True) if keep] or found
+    with ThreadPoolExecutor(1 if files[0].is_local else 16) as pool:
         stores = list(pool.map(_open, files))
     windows = max(2, _DIGEST_WINDOWS // len(files))
     stores = [
@@ -100,15 +86,6 @@ class FileStore(Store):
         return batch
 
 
-def _holds_data(file: File) -> bool:
-    """Pass over the notes that a folder holds beside its data, but never over a damaged part."""
-    if not file.in_folder:
-        return True
-    if posixpath.basename(file.name) in ("README", "LICENSE"):
-        return False
-    return file.suffix in _DATA_SUFFIXES or file.magic.startswith((b"PAR1", b"ARROW1"))
-
-
 def _open(file: File) -> Store:
     advice = [line for ends, line in _READ_WITH.items() if file.name.lower().endswith(ends)]
     if advice and not file.magic.startswith(b"PAR1"):
@@ -133,14 +110,9 @@ def _open(file: File) -> Store:
 def _partitions(files: Sequence[File]) -> list[dict[str, pa.Scalar]]:
     """Return the columns that each file's folders give it, with one type for each column."""
     root = posixpath.commonprefix([file.root.split("/") for file in files])
-    texts = [
-        dict(
-            map(unquote, folder.split("=", 1))
-            for folder in file.path.partition("?")[0].split("/")[len(root) : -1]
-            if "=" in folder
-        )
-        for file in files
-    ]
+    folders = [file.path.partition("?")[0].split("/")[len(root) : -1] for file in files]
+    pairs = [[folder.split("=", 1) for folder in path if "=" in folder] for path in folders]
+    texts = [{unquote(key): unquote(value) for key, value in path} for path in pairs]
     partitions: list[dict[str, pa.Scalar]] = [{} for _ in files]
     for name in dict.fromkeys(name for text in texts for name in text):
         values = _parse([text.get(name) for text in texts])

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from qloader.batches import row_count
 from qloader.columns import Columns
+from qloader.errors import InputError
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.gather import Gather, gatherer
 from qloader.sources.memory import ArrowStore
@@ -19,18 +21,20 @@ from qloader.sources.streams import BatchStream
 
 def open_dataset(dataset: Any, columns: Columns) -> StoreTable:
     """Read the Arrow data behind a data set, as its formats would round float64 to float32."""
-    store: Store
-    if dataset.format["type"] == "custom":
-        store = SampleStore(dataset)
-    else:
-        shown = dataset.column_names
-        if not dataset.format["output_all_columns"]:
-            shown = [name for name in shown if name in dataset.format["columns"]]
-        table = dataset.data.table.select(shown)
-        table = table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
-        # `data` is the table from before `select`, `shuffle`, `filter` and `train_test_split`.
-        view = dataset._indices
-        store = ArrowStore(table) if view is None else ViewStore(table, view.column(0).to_numpy())
+    layout = dataset.format
+    is_transformed = layout["type"] == "custom"
+    shown = dataset.column_names
+    if not (is_transformed or layout["output_all_columns"]):
+        shown = [name for name in shown if name in layout["columns"]]
+    table = dataset.data.table.select(shown)
+    table = table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
+    # `data` is the table from before `select`, `shuffle`, `filter` and `train_test_split`.
+    view = dataset._indices
+    store: Store = (
+        ArrowStore(table) if view is None else ViewStore(table, view.column(0).to_numpy())
+    )
+    if is_transformed:
+        store = TransformedStore(dataset, store)
     return StoreTable("datasets.Dataset", [store], columns)
 
 
@@ -59,6 +63,26 @@ def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
     return stream
 
 
+class TransformedStore(SampleStore):
+    """A data set under `with_transform`, whose function takes a batch."""
+
+    def __init__(self, dataset: Any, stored: Store) -> None:
+        super().__init__(dataset)
+        self._stored = stored
+
+    def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
+        return self._stored.digest(self._stored.layout.column_names, row_bytes)
+
+    def batch(self, start: int, stop: int) -> Any:
+        batch = self.dataset[start:stop]
+        if row_count(batch) != stop - start:
+            raise InputError(
+                f"The data set's transform turned {stop - start} rows into {row_count(batch)}. "
+                "It must keep their number; use `filter` or `map` to change it."
+            )
+        return batch
+
+
 class ViewStore(Store):
     """The rows of a table that `indices` lists, in that order."""
 
@@ -81,7 +105,7 @@ class ViewStore(Store):
             yield pa.record_batch(arrays, names=names, metadata=self.layout.schema.metadata)
 
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
-        return super().digest(names, row_bytes) + sha256(self._indices).digest()
+        return super().digest(names, row_bytes) + sha256(self._indices.data).digest()
 
     def _gatherer(self, name: Hashable) -> Gather:
         with self._lock:

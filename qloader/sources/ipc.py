@@ -44,7 +44,7 @@ class PackedStore(Store):
         self, schema: pa.Schema, messages: list[pa.Message], file_form: pa.Buffer | None
     ) -> None:
         self._messages, self._file_form = messages, file_form
-        self.layout = schema.empty_table()
+        self.layout = pa.Table.from_batches([], schema)
         # Reading no columns gives the length and unpacks nothing.
         self.groups = [pa.ipc.read_record_batch(m, pa.schema([])).num_rows for m in messages]
         self._starts = np.cumsum([0, *self.groups])

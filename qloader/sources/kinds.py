@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from qloader.columns import Columns
 from qloader.errors import InputError
@@ -17,7 +17,7 @@ from qloader.sources.dataloader import open_dataloader
 from qloader.sources.files import open_files
 from qloader.sources.huggingface import open_dataset, open_iterable
 from qloader.sources.memory import FRAMES, SERIES, ArrayStore, SubsetStore, frame_store
-from qloader.sources.samples import ListStore, SampleStore, open_samples
+from qloader.sources.samples import ListStore, SampleStore, open_samples, unwrap_subset
 from qloader.sources.stores import Store, StoreTable
 
 
@@ -27,8 +27,9 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         return open_files([os.fspath(path) for path in paths], columns)
     _refuse_lookalikes(source)
-    if is_instance(source, "datasets.Dataset"):
-        return open_dataset(source, columns)
+    base, indices = unwrap_subset(source)
+    if is_instance(base, "datasets.Dataset"):
+        return open_dataset(base if indices is None else base.select(indices), columns)
     if is_instance(source, "datasets.IterableDataset"):
         return open_iterable(source, columns)
     if isinstance(source, DataLoader):
@@ -61,19 +62,15 @@ def _store_of(source: Any, columns: Columns) -> Store | None:
     """Return a store for what can be read by range, or None."""
     if is_instance(source, *FRAMES):
         return frame_store(source)
-    if _is_tensor_dataset(source):
-        return ArrayStore(tuple(source.tensors))
-    if type(source) is Subset and _is_tensor_dataset(source.dataset):
-        return SubsetStore(source)
+    base, indices = unwrap_subset(source)
+    # A subclass with its own __getitem__ may give something other than the tensors' rows.
+    if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
+        tensors = tuple(base.tensors)
+        return ArrayStore(tensors) if indices is None else SubsetStore(tensors, indices)
     is_array = isinstance(source, np.ndarray | Tensor) or hasattr(source, "tocsr")
     if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
-        return ArrayStore(source, columns.fitted_names)
+        return ArrayStore(source, columns)
     if isinstance(source, list):
         return ListStore(source)
     is_stream = isinstance(source, IterableDataset) or hasattr(source, "__arrow_c_stream__")
     return SampleStore(source) if hasattr(source, "__getitem__") and not is_stream else None
-
-
-def _is_tensor_dataset(source: Any) -> bool:
-    """Whether the rows are just the tensors' rows, which a subclass may have changed."""
-    return getattr(type(source), "__getitem__", None) is TensorDataset.__getitem__

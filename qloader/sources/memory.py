@@ -8,9 +8,11 @@ import pyarrow as pa
 import torch
 
 from qloader.batches import columns_of, form_of, from_series, in_form, row_count, take_rows
+from qloader.columns import Columns
 from qloader.libraries import is_instance
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.stores import Store, steps
+from qloader.transformers import other_names_error
 
 FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
 SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray")
@@ -19,11 +21,16 @@ SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArr
 class ArrayStore(Store):
     """An array, or a tuple or dict of columns. Blocks are views of the user's memory."""
 
-    def __init__(self, data: Any, fitted_names: list[str] | None = None) -> None:
+    def __init__(self, data: Any, columns: Columns | None = None) -> None:
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
-        columns = {name: _sliceable(c, fitted_names) for name, c in columns_of(data).items()}
-        self._data = in_form(form_of(data), columns)
+        columns = columns or Columns()
+        features = columns.features or [0]
+        sliceable = {
+            name: _sliceable(column, columns.fitted_names if name in features else [])
+            for name, column in columns_of(data).items()
+        }
+        self._data = in_form(form_of(data), sliceable)
         self.rows = row_count(self._data)
         self.layout = take_rows(self._data, 0, PROBE_ROWS)
 
@@ -34,9 +41,8 @@ class ArrayStore(Store):
 class SubsetStore(Store):
     """A `Subset` of a `TensorDataset`, as `random_split` makes."""
 
-    def __init__(self, subset: Any) -> None:
-        self._tensors = subset.dataset.tensors
-        self._indices = torch.as_tensor(subset.indices, dtype=torch.int64, device="cpu")
+    def __init__(self, tensors: tuple[torch.Tensor, ...], indices: np.ndarray) -> None:
+        self._tensors, self._indices = tensors, torch.from_numpy(indices)
         self.rows = len(self._indices)
         self.layout = self._take(0, PROBE_ROWS)
 
@@ -96,15 +102,16 @@ def joined(pieces: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     return [pa.concat_batches(pieces)] if is_small else pieces
 
 
-def _sliceable(column: Any, fitted_names: list[str] | None) -> Any:
+def _sliceable(column: Any, fitted: list[str]) -> Any:
     if is_instance(column, "pandas.Series", "pandas.Index"):
         return from_series(column)
     if is_instance(column, "polars.Series"):
         return pa.chunked_array(column)
     if is_instance(column, *FRAMES):  # the X of (X, y)
         named = columns_of(column if is_instance(column, "pandas.DataFrame") else pa.table(column))
-        by_name = fitted_names and set(fitted_names) <= named.keys()
-        return np.stack([np.asarray(named[n]) for n in (by_name and fitted_names) or named], axis=1)
+        if not set(fitted) <= named.keys():
+            raise other_names_error(fitted, list(named))
+        return np.stack([np.asarray(named[name]) for name in fitted or named], axis=1)
     if hasattr(column, "tocsr"):
         return column.tocsr()
     if isinstance(column, torch.Tensor):

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from qloader.sources.converted import BLOCK_BYTES
@@ -21,7 +22,7 @@ class ParquetStore(Store):
             reader = pq.ParquetReader()
             reader.open(handle, arrow_extensions_enabled=True)
             self._footer = reader.metadata
-            self.layout = reader.schema_arrow.empty_table()
+            self.layout = pa.Table.from_batches([], reader.schema_arrow)
             paths = reader.column_paths
         count = self._footer.num_row_groups
         self.groups = [self._footer.row_group(index).num_rows for index in range(count)]
@@ -36,7 +37,7 @@ class ParquetStore(Store):
         first = int(np.searchsorted(self._starts, start, side="right")) - 1
         groups = range(first, int(np.searchsorted(self._starts, stop)))
         leaves = [leaf for name in names for leaf in self._leaves.get(name, ())]
-        step = min(step, self._most_rows(first, leaves))
+        step = min(step, self._most_rows(groups, leaves))
         row = int(self._starts[first])
         with self._file.open() as handle:
             reader = pq.ParquetReader()
@@ -57,12 +58,11 @@ class ParquetStore(Store):
                 if row >= stop:
                     return
 
-    def _most_rows(self, group: int, leaves: list[int]) -> int:
+    def _most_rows(self, groups: range, leaves: list[int]) -> int:
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""
-        footer = self._footer.row_group(group)
         widest = 1
         for leaf in self._nested.keys() & leaves:
-            width = footer.column(leaf).num_values // footer.num_rows
-            check_width(width, f"A row of column {self._nested[leaf]!r}")
-            widest = max(widest, width)
+            for footer in map(self._footer.row_group, groups):
+                widest = max(widest, footer.column(leaf).num_values // max(1, footer.num_rows))
+            check_width(widest, f"A row of column {self._nested[leaf]!r}")
         return max(1, BLOCK_BYTES // widest)

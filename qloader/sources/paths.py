@@ -4,9 +4,10 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from glob import escape, has_magic
 from hashlib import sha256
 from typing import Any
 
@@ -16,13 +17,16 @@ import pyarrow as pa
 from qloader.errors import InputError, QloaderError
 from qloader.sources.remote import RangeReader, redact, scrub
 
-_WILDCARD = re.compile(r"[*?[]")
+_NOTE_SUFFIXES = {
+    *("md", "txt", "rst", "pdf", "html", "log", "py", "ipynb", "sh", "png", "jpg", "jpeg"),
+    *("json", "jsonl", "yaml", "yml", "toml", "xml", "csv", "tsv", "crc", "md5", "sha256", "lock"),
+}
 _WINDOW = 2**16
 # Not every file in such a folder belongs to the data, so reading all would repeat or leak rows.
 _MANAGED_FOLDERS = {
-    "dataset_dict.json": "datasets.load_from_disk({!r})['train']",
-    "state.json": "datasets.load_from_disk({!r})",
-    "_delta_log": "deltalake.DeltaTable({!r}).file_uris()",
+    ("dataset_dict.json",): "datasets.load_from_disk({!r})['train']",
+    ("state.json", "dataset_info.json"): "datasets.load_from_disk({!r})",
+    ("_delta_log",): "deltalake.DeltaTable({!r}).file_uris()",
 }
 
 
@@ -35,15 +39,10 @@ class File:
     size: int
     name: str  # holds no credentials
     root: str = field(repr=False)  # the folder that it was asked for by
-    in_folder: bool = False  # whether it was found in a folder, which may hold other things too
 
     @property
     def is_local(self) -> bool:
         return "file" in self.filesystem.protocol
-
-    @property
-    def suffix(self) -> str:
-        return posixpath.splitext(self.name)[1].lower()
 
     @cached_property
     def magic(self) -> bytes:
@@ -74,7 +73,7 @@ class File:
                 hashed.update(file.read_at(size, start))
         return hashed.digest()
 
-    def reading(self) -> Any:
+    def reading(self) -> AbstractContextManager[None]:
         """A context that names this file in any fault of the library that reads it."""
         return _faults(self.name, self.path, "the file is cut off, corrupt or out of reach")
 
@@ -97,58 +96,63 @@ def _expand(url: str) -> list[File]:
         size = filesystem.size(path)
         if size is None:
             raise InputError(f"{name}: the server does not tell the file's size. Download it.")
-        return [File(filesystem, path, size, name, root="")]
+        return [File(filesystem, path, size, name, posixpath.dirname(path.partition("?")[0]))]
     if filesystem.isfile(path):
         return [File(filesystem, path, filesystem.size(path), name, posixpath.dirname(path))]
 
     if filesystem.isdir(path):
-        root, folders, found = path, [path], {}
-    elif wildcard := _WILDCARD.search(path):
-        root = posixpath.dirname(path[: wildcard.start()])
-        matches = filesystem.glob(path, detail=True)
-        matches = {match: info for match, info in matches.items() if _is_visible(match, root)}
-        folders = [match for match, info in matches.items() if info["type"] == "directory"]
-        found = {match: info for match, info in matches.items() if info["type"] != "directory"}
+        root, matches = path, {path: {"type": "directory"}}
+    elif has_magic(path):
+        # A folder that exists is meant as it is written, whatever brackets it has.
+        root = posixpath.dirname(re.split(r"[*?]", path)[0])
+        if has_magic(root) and not filesystem.isdir(root):
+            root = posixpath.dirname(root.partition("[")[0])
+        matches = filesystem.glob(escape(root) + path.removeprefix(root), detail=True)
     else:
         raise InputError(f"{name}: no such file or folder.")
 
-    named = set(found) if not path.endswith("*") else set()
-    for folder in folders:
-        found |= _walk(filesystem, folder, name)
-    files = [
-        File(filesystem, match, _size(filesystem, match, info), "", root, match not in named)
-        for match, info in sorted(found.items())
-        if _is_visible(match, root)
-    ]
-    for file in files:
-        file.name = file.path if file.is_local else redact(filesystem.unstrip_protocol(file.path))
-    if not files:
+    found = _walk(filesystem, matches, root, name)
+    data = {match: size for match, size in found.items() if not _is_note(match)}
+    if not found:
         raise InputError(f"{name}: no files match. Check the path.")
-    return files
+    is_local = "file" in filesystem.protocol
+    return [
+        File(filesystem, match, size, match if is_local else _url(filesystem, match), root)
+        for match, size in sorted((data or found).items())
+    ]
 
 
-def _walk(filesystem: Any, folder: str, name: str) -> dict[str, Any]:
-    found = {}
-    entries = {entry["name"].rstrip("/"): entry for entry in filesystem.ls(folder, detail=True)}
-    names = set(map(posixpath.basename, entries))
-    if "dataset_info.json" not in names:
-        names.discard("state.json")
-    for marker, line in _MANAGED_FOLDERS.items():
-        if marker in names:
-            raise InputError(
-                f"{name}: another library keeps track of this folder's files ({marker}). "
-                f"Pass {line.format(name)} as the source."
-            )
+def _walk(filesystem: Any, entries: dict[str, Any], root: str, name: str) -> dict[str, int]:
+    """Return the size of each visible file among `entries` and in the folders among them."""
+    sizes = {}
     for path, entry in entries.items():
-        if path != folder and _is_visible(path, folder):
-            is_link = entry.get("islink") and filesystem.isdir(path)
-            is_folder = entry["type"] == "directory" or is_link
-            found |= _walk(filesystem, path, name) if is_folder else {path: entry}
-    return found
+        if not _is_visible(path, root):
+            continue
+        if entry.get("islink"):  # as in Hugging Face's cache
+            entry = filesystem.info(os.path.realpath(path))
+        if entry["type"] != "directory":
+            sizes[path] = entry["size"]
+            continue
+        inside = {item["name"].rstrip("/"): item for item in filesystem.ls(path, detail=True)}
+        inside.pop(path, None)  # an object store may list a folder within itself
+        for marker, line in _MANAGED_FOLDERS.items():
+            if set(marker) <= set(map(posixpath.basename, inside)):
+                raise InputError(
+                    f"{name}: another library keeps track of this folder's files ({marker[0]}). "
+                    f"Pass {line.format(name)} as the source."
+                )
+        sizes |= _walk(filesystem, inside, root, name)
+    return sizes
 
 
-def _size(filesystem: Any, path: str, info: dict[str, Any]) -> int:
-    return os.path.getsize(path) if info.get("islink") else info["size"]
+def _url(filesystem: Any, path: str) -> str:
+    return redact(filesystem.unstrip_protocol(path))
+
+
+def _is_note(path: str) -> bool:
+    """Only known kinds of file are passed over, as any other could be a damaged part."""
+    stem, suffix = posixpath.splitext(posixpath.basename(path).lower())
+    return stem in ("readme", "license") or suffix[1:] in _NOTE_SUFFIXES
 
 
 def _is_visible(path: str, root: str) -> bool:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-_USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)[^\s@]*)@")
+_USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/|:)[^\s@]*)@")
 _QUERY = re.compile(r"(?:(?<=https://)|(?<=http://))([^\s?#'\"]*)[?#][^\s'\"]*")
 _SIGNATURE = re.compile(r"(://[^\s?'\"]*)\?[^\s='\"/]*=[^\s'\"]*")
 

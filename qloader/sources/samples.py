@@ -1,21 +1,21 @@
 """Data sets that give one sample at a time, by index or by iteration."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from hashlib import sha256
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from itertools import islice
 from threading import Lock
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
 from qloader.arrays import renumbered
 from qloader.batches import collate, snapshot
 from qloader.columns import Columns
 from qloader.errors import InputError
-from qloader.sources.converted import PROBE_ROWS
+from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.stores import Store, steps
 from qloader.sources.streams import BatchStream
+from qloader.values import weigh
 
 _MOST_SAMPLES = 1024  # in a batch; as Python objects they are many times their decoded size
 
@@ -28,33 +28,31 @@ class SampleStore(Store):
     def __init__(self, dataset: Any) -> None:
         if not hasattr(dataset, "__len__"):
             raise InputError(f"{type(dataset).__name__} has no length. Give it a __len__ method.")
-        self._dataset = dataset
+        self.dataset = dataset
         # `DataLoader` never shares a data set between threads, so users' code does not expect it.
         self._lock = Lock()
         self.rows = len(dataset)
-        self.layout = self._fetch(0, min(self.rows, PROBE_ROWS)) if self.rows else {}
+        first = self.batch(0, 1) if self.rows else {}
+        self._probe_rows = min(self.rows, _rows_like(first, PROBE_ROWS))
+        self.layout = self.batch(0, self._probe_rows) if self._probe_rows > 1 else first
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        return (self._fetch(*rows) for rows in steps(start, stop, min(step, _MOST_SAMPLES)))
+        for rows in steps(start, stop, min(step, _MOST_SAMPLES)):
+            with self._lock:
+                batch = self.batch(*rows)
+            yield batch
 
     def head(self, names: list[Hashable]) -> Iterator[Any]:
         yield self.layout
-        yield from self.read(PROBE_ROWS, self.rows, names, PROBE_ROWS)
+        yield from self.read(self._probe_rows, self.rows, names, self._probe_rows)
 
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
-        dataset, hashed = self._dataset, sha256()
-        while isinstance(dataset, Subset):
-            hashed.update(np.asarray(dataset.indices, np.int64).tobytes())
-            dataset = dataset.dataset
-        return hashed.digest() + type(dataset).__name__.encode()
+        dataset, indices = unwrap_subset(self.dataset)
+        return type(dataset).__name__.encode() + (b"" if indices is None else indices.tobytes())
 
-    def _fetch(self, start: int, stop: int) -> Any:
-        with self._lock:
-            if fetch_many := getattr(self._dataset, "__getitems__", None):
-                samples = fetch_many(list(range(start, stop)))
-            else:
-                samples = [snapshot(self._dataset[index]) for index in range(start, stop)]
-        return collate(samples)
+    def batch(self, start: int, stop: int) -> Any:
+        """Fetch some rows."""
+        return collate([snapshot(self.dataset[index]) for index in range(start, stop)])
 
 
 class ListStore(SampleStore):
@@ -66,18 +64,42 @@ class ListStore(SampleStore):
 
 def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:
     """Read a torch `IterableDataset`, a generator or any other iterable of samples."""
-    # One that takes an epoch must start again for the epoch to count.
-    restarts = False if isinstance(samples, Iterator) else hasattr(samples, "set_epoch") or None
-    name = type(samples).__name__
+    name, restarts = type(samples).__name__, can_restart(samples)
     stream = BatchStream(name, lambda: _collated(iter(samples)), columns, restarts=restarts)
     stream.already_split = None
     return stream
 
 
+def can_restart(samples: Iterable[Any]) -> bool | None:
+    """Whether a second `iter` starts from the top, or None where only trying would tell."""
+    if hasattr(samples, "set_epoch"):
+        return True
+    is_iterator = isinstance(samples, Iterator) and not isinstance(samples, IterableDataset)
+    held = getattr(samples, "__dict__", {}).values()
+    return False if is_iterator or any(isinstance(item, Generator) for item in held) else None
+
+
+def unwrap_subset(dataset: Any) -> tuple[Any, np.ndarray | None]:
+    """Return what lies under any `Subset`s, and the rows that they take from it."""
+    if type(dataset) is not Subset:
+        return dataset, None
+    base, outer = unwrap_subset(dataset.dataset)
+    indices = np.array(dataset.indices, np.int64)
+    return base, indices if outer is None else outer[indices]
+
+
 def _collated(samples: Iterator[Any]) -> Iterator[Any]:
-    row = 0
-    while group := [snapshot(sample) for sample in islice(samples, 256 if row else PROBE_ROWS)]:
+    row, group = 0, [snapshot(sample) for sample in islice(samples, 1)]
+    size = _rows_like(group, _MOST_SAMPLES // 4)
+    group += map(snapshot, islice(samples, min(size, PROBE_ROWS) - 1))
+    while group:
         with renumbered(row.__add__):
             batch = collate(group)
         yield batch
         row += len(group)
+        group = [snapshot(sample) for sample in islice(samples, size)]
+
+
+def _rows_like(sample: Any, most: int) -> int:
+    """How many such samples to hold at once."""
+    return max(1, min(most, 4 * BLOCK_BYTES // weigh(sample)))

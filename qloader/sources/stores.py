@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -64,10 +64,12 @@ class StoreTable(Converted, Table):
         self._starts = np.cumsum([0, *(store.rows for store in self._stores)])
         first, *others = self._stores
         with _located(first, 0):
-            converter = Converter(columns, first.layout, self._head)
+            converter = Converter(columns, first.layout if first.rows else {}, self._head)
+        schema = getattr(first.layout, "schema", None)
         for store in others:
-            with _located(store, 0):
-                converter.admit(store.layout)
+            if schema is None or getattr(store.layout, "schema", None) != schema:
+                with _located(store, 0):
+                    converter.admit(store.layout)
         super().__init__(name, converter)
 
         self.seeks = all(store.groups is None for store in self._stores)
@@ -80,16 +82,14 @@ class StoreTable(Converted, Table):
             return
         store, row = self._find(int(self._part_starts[part] + start))
         end = row + int(stop - start)
-        with closing(store.read(row, end, self.converter.names, self.step)) as batches:  # type: ignore[type-var]
-            while row < end:
-                with _located(store, row):
-                    if (batch := next(batches, None)) is None:
-                        raise InputError(f"The data ends at row {row} of {store.rows}.")
-                    if not row_count(batch):
-                        continue
-                    block = self.converter.block(batch)
-                row += len(block)
-                yield block
+        batches = filter(row_count, store.read(row, end, self.converter.names, self.step))
+        while row < end:
+            with _located(store, row):
+                if (batch := next(batches, None)) is None:
+                    raise InputError(f"The data ends at row {row} of {store.rows}.")
+                block = self.converter.block(batch)
+            row += len(block)
+            yield block
 
     def locate(self, error: RowError) -> None:
         store, error.row = self._find(error.row)
@@ -121,7 +121,8 @@ class StoreTable(Converted, Table):
         least = min(BLOCK_BYTES // 4 // self.row_bytes, self._starts[-1] // _FEWEST_MERGED_PARTS)
         ends = np.cumsum(store.groups, dtype=np.int64)
         # Tiny groups that end within the same stretch of `least` rows are read together.
-        last = np.diff((ends - 1) // max(1, least), append=np.iinfo(np.int32).max ** 2) > 0
+        stretch = (ends - 1) // max(1, least)
+        last = np.searchsorted(stretch, np.unique(stretch), side="right") - 1
         return np.diff(ends[last], prepend=0)
 
 

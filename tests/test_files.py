@@ -1,0 +1,383 @@
+"""Files as their real writers leave them."""
+
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from pyarrow import feather
+from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table, write
+
+from qloader.columns import Columns
+from qloader.sources import open_source
+from qloader.sources.remote import redact
+
+
+def polars():
+    return pytest.importorskip("polars").from_arrow(table())
+
+
+def hugging_face():
+    import datasets
+
+    return datasets.Dataset(table())
+
+
+def by_duckdb(path):
+    pytest.importorskip("duckdb").connect().from_arrow(table()).write_parquet(str(path))
+
+
+def by_ray_type(path):
+    arrays = pytest.importorskip("ray.data.extensions").ArrowTensorArray
+    write(path, {"x": arrays.from_numpy(X.reshape(ROWS, 2, 2)), "label": IDS})
+
+
+def with_an_empty_group(path):
+    with pq.ParquetWriter(path, table().schema) as writer:
+        for start, rows in [(0, 0), (0, 50), (50, 0), (50, 51), (ROWS, 0)]:
+            writer.write_table(table().slice(start, rows))
+
+
+def ipc(path, form, compression=None):
+    with form(path, table().schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as out:
+        out.write_table(table(), max_chunksize=17)
+
+
+def structured(path):
+    array = np.zeros(ROWS, [("x", ">f8", 4), ("label", ">i8")])
+    array["x"], array["label"] = X, IDS
+    with path.open("wb") as file:
+        np.save(file, array)
+
+
+TENSORS = {"x": torch.tensor(X), "label": torch.tensor(IDS)}
+WRITERS = {
+    **{
+        c: partial(write, compression=c)
+        for c in ["none", "snappy", "gzip", "zstd", "brotli", "lz4"]
+    },
+    "tiny groups": partial(write, row_group_size=1),
+    "empty groups": with_an_empty_group,
+    "no dictionary": partial(write, use_dictionary=False, store_schema=False, row_group_size=30),
+    "pandas": lambda path: table().to_pandas().set_axis(np.sqrt(IDS)).to_parquet(path),
+    "named index": lambda path: (
+        table().to_pandas().set_axis(pd.Index(IDS, name="i")).to_parquet(path)
+    ),
+    "polars": lambda path: polars().write_parquet(path),
+    "duckdb": by_duckdb,
+    "datasets": lambda path: hugging_face().to_parquet(path),
+    "ray": by_ray_type,
+    "feather": lambda path: feather.write_feather(table(), path, chunksize=17),
+    "ipc file": partial(ipc, form=pa.ipc.new_file),
+    "ipc stream": partial(ipc, form=pa.ipc.new_stream),
+    "packed stream": partial(ipc, form=pa.ipc.new_stream, compression="zstd"),
+    "polars ipc": lambda path: polars().write_ipc(path),
+    "polars packed": lambda path: polars().write_ipc(path, compression="lz4"),
+    "polars stream": lambda path: polars().write_ipc_stream(path),
+    "npy": structured,
+    "pt": partial(torch.save, TENSORS),
+    "old pt": partial(torch.save, TENSORS, _use_new_zipfile_serialization=False),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS)
+def test_every_writer_gives_the_same_rows(tmp_path, writer):
+    writer(path := tmp_path / "data")
+    assert_reads(path)
+    source = open_source(path, Columns())
+    part = source.part_rows.argmax()
+    first, rows = source.part_rows[:part].sum(), source.part_rows[part]
+    start, stop = rows // 3, rows - rows // 4
+    found = np.concatenate([block.features for block in source.read(part, start, stop)])
+    assert found.tolist() == X[first + start : first + stop].tolist()
+
+
+@pytest.mark.parametrize("writer", ["snappy", "feather", "ipc stream", "npy", "pt"])
+def test_a_cut_off_file_is_named(tmp_path, writer):
+    WRITERS[writer](path := tmp_path / "data")
+    whole = path.read_bytes()
+    for size in (len(whole) - 8, len(whole) // 2, 9):
+        path.write_bytes(whole[:size])
+        refusal(path, str(path), "cut off")
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npy_and_pt_hold_bare_arrays_and_tuples(tmp_path, order):
+    np.save(tmp_path / "a.npy", np.asarray(X.reshape(ROWS, 2, 2), order=order))
+    assert read(tmp_path / "a.npy")[0].tolist() == X.tolist()
+    for form in (tuple, list):
+        torch.save(form(TENSORS.values()), tmp_path / "a.pt")
+        assert_reads(tmp_path / "a.pt", label=1)
+    torch.save(list(TENSORS["x"]), tmp_path / "a.pt")
+    refusal(tmp_path / "a.pt", "rows or columns")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_nothing_is_unpickled(tmp_path):
+    trap = Trap(tmp_path / "sprung")
+    np.save(tmp_path / "a.npy", np.array([trap]))
+    torch.save(trap, tmp_path / "a.pt")
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(trap))
+    for name in ("a.npy", "a.pt", "a.pkl"):
+        refusal(tmp_path / name, name, "pickl", "could run code")
+    assert not trap.path.exists()
+
+
+@pytest.mark.parametrize("name", ["é x.parquet", "a[1].parquet", "A.PARQUET", "_a", "a?b=c#d"])
+def test_awkward_names(tmp_path, name):
+    path = write(tmp_path / "run [2]" / name)
+    assert_reads(path)
+    assert_reads(str(path))
+
+
+def test_folders_globs_and_lists(tmp_path):
+    folder = tmp_path / "run [2]"
+    late = write(folder / "sub" / "b.parquet", table(slice(60, None)).select(["label", "x"]))
+    early = write(folder / "a.parquet", table(slice(60)))
+    write(folder / "0.parquet", {"other": pa.nulls(0)})
+    write(folder / "_temporary" / "a.parquet")
+    for name in ("_SUCCESS", ".a.parquet.crc", "README.md", "info.json"):
+        (folder / name).touch()
+    (tmp_path / "link").symlink_to(folder)
+    for source in (folder, f"{folder}/", folder / "*", folder / "**/*.parquet", tmp_path / "link"):
+        assert_reads(source)
+    assert_reads(folder / "[ab].parquet", slice(60))
+    assert_reads([late, str(early)], np.r_[60:ROWS, :60])
+    refusal(folder / "*.arrow", "no files match")
+    refusal([], "empty list")
+
+
+def test_linked_files_are_read(tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot" / "a.parquet").symlink_to(write(tmp_path / "blob"))
+    assert_reads(tmp_path / "snapshot")
+    assert_reads(tmp_path / "snapshot" / "a.parquet")
+
+
+@pytest.mark.parametrize(
+    "labels", [[3, 10, -1], ["a/b", "é c", None], ["007", "7", "8"], [0.5, 1.0, 2.5], [True] * 3]
+)
+def test_a_partition_is_a_column(tmp_path, labels):
+    folder = tmp_path / "run=1"
+    pq.write_to_dataset(pa.table({"x": [[0], [1], [2]], "label": labels}), folder, ["label"])
+    for source in (folder, folder / "*" / "*.parquet"):
+        features, kept = read(source)
+        assert list(kept) == ["label"]
+        expected = [labels[row] for row in features.ravel()]
+        assert repr(kept["label"].tolist()) == repr(expected)
+
+
+def test_number_types_may_differ_between_files(tmp_path):
+    write(tmp_path / "a", {"x": list(np.float32([[0.5, 2]])), "label": np.int8([1])})
+    write(tmp_path / "b", {"x": [[0.1, 3]], "label": [2**60]})
+    features, kept = read(tmp_path)
+    assert (features.tolist(), kept["label"].tolist()) == ([[0.5, 2], [0.1, 3]], [1, 2**60])
+    write(tmp_path / "c", {"x": [[1, 1]], "label": [0.5]})
+    write(tmp_path / "b", {"x": [[1, 1]], "label": [2**60 + 1]})
+    refusal(tmp_path, "b, row 0, column 'label'", "does not fit")
+
+
+@pytest.mark.parametrize(
+    ("later", "words"),
+    [
+        ({"z": [[1.0]], "label": [1]}, ["b: Column 'x' is missing"]),
+        ({"x": [[1.0] * 4]}, ["b: Column 'label' is missing"]),
+        ({"x": [[1.0] * 4] * 9 + [[1.0]], "label": [1] * 10}, ["b, row 9, column 'x'"]),
+        ({"x": [1.0], "label": [1]}, ["b, row 0", "a single number"]),
+        ({"x": [["a"] * 4], "label": [1]}, ["b, row 0", "string"]),
+    ],
+)
+def test_a_later_file_is_named(tmp_path, later, words):
+    write(tmp_path / "a")
+    write(tmp_path / "b", later, row_group_size=4)
+    refusal(tmp_path, *words)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.parquet", None, "no such file"),
+        ("a.parquet", b"", "empty"),
+        ("a.parquet", b"<html>", "corrupt"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.CSV", b"a,b\n", "datasets.load_dataset('csv'"),
+        ("a.jsonl", b"{}", "datasets.load_dataset('json'"),
+        ("a.xlsx", b"PK\x03\x04", "pandas.read_excel("),
+        ("a.npz", b"PK\x03\x04", "numpy.load("),
+    ],
+)
+def test_files_that_cannot_be_read(tmp_path, name, content, cause):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+        refusal(tmp_path, name, cause)
+    refusal(tmp_path / name, name, cause)
+
+
+def test_damage_inside_a_file_is_named(tmp_path):
+    path = write(tmp_path / "a", row_group_size=50, write_page_checksum=True)
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(1).column(0).dictionary_page_offset + 200] ^= 1
+    path.write_bytes(data)
+    refusal(path, str(path), "corrupt")
+
+
+def test_a_file_that_changes_under_the_loader_is_named(tmp_path):
+    source = open_source(write(tmp_path / "a"), Columns())
+    write(tmp_path / "a", table(slice(50)))
+    with pytest.raises(ValueError, match="a: the file has changed"):
+        blocks(source)
+
+
+def test_a_folder_that_datasets_saved_is_not_read_file_by_file(tmp_path):
+    hugging_face().save_to_disk(tmp_path)
+    refusal(tmp_path, "datasets.load_from_disk(")
+    assert_reads(tmp_path / "data-*.arrow")
+
+
+def test_no_rows(tmp_path):
+    np.save(tmp_path / "a.npy", X[:0])
+    for source in (write(tmp_path / "a", {"x": [], "label": []}), tmp_path / "a.npy"):
+        opened = open_source(source, Columns())
+        assert (opened.width, opened.part_rows.sum(), blocks(opened)) == (0, 0, [])
+        assert opened.identity()["rows"] == 0
+
+
+def test_a_huge_row_is_refused_from_the_footer(tmp_path, monkeypatch):
+    monkeypatch.setattr("qloader.values.MAX_WIDTH", 1000)
+    refusal(write(tmp_path / "a", {"x": [[0] * 1001]}), "a: A row of column 'x' has 1,001 values")
+
+
+def test_identity_follows_the_data_and_not_the_folder(tmp_path):
+    def identity(folder, data):
+        return open_source(write(tmp_path / folder / "a", data).parent, Columns()).identity()
+
+    assert identity("one", table()) == identity("two", table())
+    assert identity("one", table()) != identity("two", table(np.r_[1, 0, 2:ROWS]))
+
+
+def test_tiny_groups_are_read_together_and_from_many_threads(tmp_path):
+    values = np.arange(6000)
+    source = open_source(write(tmp_path / "a", {"x": values}, row_group_size=2), Columns())
+    assert 256 <= len(source.part_rows) <= 512
+
+    def part(index):
+        return [block.features for block in source.read(index, 0, source.part_rows[index])]
+
+    with ThreadPoolExecutor(16) as pool:
+        found = [
+            block for blocks in pool.map(part, range(len(source.part_rows))) for block in blocks
+        ]
+    assert np.concatenate(found).ravel().tolist() == values.tolist()
+
+
+def test_one_huge_group_streams_in_bounded_memory(tmp_path):
+    values = pa.array(np.random.default_rng(0).random(2**23))
+    path = write(tmp_path / "a", {"x": pa.FixedSizeListArray.from_arrays(values, 1024)})
+    source, before = open_source(path, Columns()), pa.total_allocated_bytes()
+    peak = max(pa.total_allocated_bytes() for _ in source.read(0, 0, 2**13))
+    assert peak - before < values.nbytes / 2
+
+
+def test_reading_parquet_imports_no_optional_library(tmp_path):
+    script = (
+        "import sys; from qloader.columns import Columns; from qloader.sources import open_source;"
+        "next(open_source(sys.argv[1], Columns()).read(0, 0, 1));"
+        "assert not {'datasets', 'PIL', 'polars', 'sklearn'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, write(tmp_path / "a")], check=True)
+
+
+@pytest.mark.parametrize("writer", ["tiny groups", "feather", "npy", "pt"])
+def test_an_fsspec_url(tmp_path, writer):
+    WRITERS[writer](tmp_path / "a")
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe(f"{url}/a", (tmp_path / "a").read_bytes())
+    for source in (url, f"{url}/a", f"{url}/*"):
+        assert_reads(source)
+    local = open_source(tmp_path, Columns())
+    assert open_source(url, Columns()).identity() == local.identity()
+
+
+@pytest.fixture
+def server(tmp_path):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = tmp_path / self.path.partition("?")[0][1:]
+            if server.is_down or not path.exists():
+                return self.send_error(403)
+            data, wanted = path.read_bytes(), server.has_ranges and self.headers["Range"]
+            if wanted:
+                start, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                data = data[start : last + 1]
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            if self.command == "GET":
+                server.sent += len(data)
+                self.wfile.write(data)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.sent, server.is_down, server.has_ranges = 0, False, True
+        server.url = f"http://me:hunter2@127.0.0.1:{server.server_port}/a?signature=s3cret"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_http_reads_only_the_ranges_it_needs(tmp_path, server):
+    unused = list(np.random.default_rng(0).random((ROWS, 4000)))
+    path = write(tmp_path / "a", table().append_column("unused", [unused]), row_group_size=20)
+    assert_reads(server.url, features="x", keep="label")
+    assert server.sent < path.stat().st_size / 10
+    server.has_ranges = False
+    refusal(server.url, "does not serve ranges")
+
+
+def test_credentials_are_never_shown(tmp_path, server):
+    errors = [refusal(server.url, "403")]
+    write(tmp_path / "a", {"x": [[1], [1, 2]]})
+    errors.append(refusal(server.url, "/a, row 1"))
+    source = open_source(server.url, Columns())
+    server.is_down = True
+    with pytest.raises(ValueError, match="403") as caught:
+        blocks(source)
+    for error in [*errors, caught.value]:
+        shown = "".join(traceback.format_exception_only(error)) + repr(vars(error)) + source.name
+        assert "hunter2" not in shown and "s3cret" not in shown
+        assert error.__context__ is error.__cause__ is None
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
+        ("https://me:p@ss@host:80/a?token", "https://host:80/a"),
+        ("zip://a::https://token@host/b.zip?sig=1&x=2", "zip://a::https://host/b.zip"),
+        ("hf://datasets/me/name@main/part-?.parquet", "hf://datasets/me/name@main/part-?.parquet"),
+    ],
+)
+def test_redaction(url, shown):
+    assert redact(url) == shown

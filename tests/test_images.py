@@ -1,0 +1,106 @@
+"""Columns of images, against Pillow's own decoding."""
+
+from io import BytesIO
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from reading import image_bytes, read, refusal, write
+
+from qloader.thumbnails import decode_alike
+
+Image = pytest.importorskip("PIL.Image")
+
+
+def pictures(mode="RGB", size=(7, 5), count=9):
+    """Smooth images with some noise, so that PNG uses its various filters."""
+    noise = np.random.default_rng(0).integers(0, 9, (count, size[1], size[0], 4))
+    pixels = (noise.cumsum(1).cumsum(2) + noise[:, :1, :1] * 25).astype(np.uint8)
+    return [Image.fromarray(image).convert("RGB").convert(mode) for image in pixels]
+
+
+def stored(files):
+    return pa.table({"image": [file and {"bytes": file, "path": None} for file in files]})
+
+
+def flat(images):
+    return [np.asarray(image).ravel().tolist() for image in images]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 5), (201, 170)])
+@pytest.mark.parametrize(
+    ("format", "mode"),
+    [("PNG", mode) for mode in ["1", "L", "LA", "RGB", "RGBA", "I;16"]]
+    + [("JPEG", mode) for mode in ["L", "RGB", "CMYK"]],
+)
+def test_pixels_are_flattened_as_height_width_channel(format, mode, size):
+    files = [image_bytes(image, format) for image in pictures(mode, size, count=5)]
+    expected = flat(Image.open(BytesIO(file)) for file in files)
+    assert read(stored(files))[0].tolist() == expected
+    assert read({"image": files})[0].tolist() == expected
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_small_images_are_decoded_together_unless_one_differs(format):
+    files = [image_bytes(image, format) for image in pictures()]
+    assert flat(decode_alike(files, "RGB", (5, 7, 3))) == flat(
+        Image.open(BytesIO(f)) for f in files
+    )
+    files[4] = image_bytes(pictures()[4], format, dpi=(300, 300))
+    assert decode_alike(files, "RGB", (5, 7, 3)) is None
+    assert read(stored(files))[0].tolist() == flat(Image.open(BytesIO(file)) for file in files)
+
+
+def test_a_palette_gives_colours():
+    images = pictures("P")
+    colours = flat(image.convert("RGB") for image in images)
+    assert read(stored(map(image_bytes, images)))[0].tolist() == colours
+    assert read([(image, 0) for image in images])[0].tolist() == colours
+
+
+@pytest.mark.parametrize(
+    ("first", "odd"),
+    [
+        (("L", (4, 6)), ("L", (6, 4))),
+        (("L", (6, 2)), ("RGB", (2, 2))),
+        (("RGBA", (2, 2)), ("CMYK", (2, 2))),
+    ],
+)
+def test_images_must_be_alike_even_at_equal_size(first, odd):
+    files = [image_bytes(image) for image in pictures(*first)]
+    files[3] = image_bytes(pictures(*odd)[0], "TIFF")
+    refusal(stored(files), "row 3, column 'image'", first[0], odd[0])
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_missing_and_damaged_images_are_named(format):
+    files = [image_bytes(image, format) for image in pictures(size=(40, 40))]
+    for bad in (None, b"text", files[2][:-150]):
+        refusal(stored([*files[:2], bad, *files]), "row 2, column 'image'")
+    assert read(stored([None, *files]), fill_null=0)[0].any(1).tolist() == [False] + [True] * 9
+
+
+def test_a_huge_image_is_refused_before_it_is_decoded():
+    refusal(stored([image_bytes(Image.new("1", (8193, 8192)))]), "row 0", "limit")
+
+
+def test_datasets_images_follow_their_mode_path_and_orientation(tmp_path):
+    import datasets
+
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    paths = [str(tmp_path / f"{index}.jpg") for index in range(9)]
+    for image, path in zip(pictures(), paths, strict=True):
+        image.save(path, exif=turned)
+    for feature in (datasets.Image(), datasets.Image(mode="L")):
+        dataset = datasets.Dataset.from_dict({"image": paths}).cast_column("image", feature)
+        for view in (dataset, dataset.shuffle(0), dataset.to_iterable_dataset()):
+            assert read(view)[0].tolist() == flat(row["image"] for row in view)
+        write(tmp_path / "a", dataset.with_format("arrow")[:])
+        assert read(tmp_path / "a")[0].tolist() == flat(dataset["image"])
+
+
+def test_kept_images_arrive_as_images():
+    images = pictures()
+    data = stored(map(image_bytes, images)).append_column("x", [np.ones(9)])
+    assert flat(read(data, features="x")[1]["image"]) == flat(images)

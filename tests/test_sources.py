@@ -1,0 +1,243 @@
+"""Sources that are Python objects: data sets, frames, arrays, streams and `DataLoader`s."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from qloader.columns import Columns
+from qloader.sources import gather, open_source
+
+datasets = pytest.importorskip("datasets")
+
+
+class Rows(Dataset):
+    """Hands out the same array every time, as code that reads into a buffer does."""
+
+    def __init__(self):
+        self.buffer = np.empty(4)
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        self.buffer[:] = X[index]
+        return {"x": self.buffer, "label": IDS[index]}
+
+
+class Flow(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        yield from self.samples
+
+
+def chunked(data=None, rows=7):
+    data = table() if data is None else pa.table(data)
+    return datasets.Dataset(pa.Table.from_batches(data.to_batches(rows)))
+
+
+def tensors():
+    return TensorDataset(torch.tensor(X, requires_grad=True), torch.tensor(IDS))
+
+
+NAMED = {
+    "table": table,
+    "record batch": lambda: table().to_batches()[0],
+    "pandas": lambda: table().to_pandas().set_axis(IDS[::-1]),
+    "pandas in arrow": lambda: table().to_pandas(types_mapper=pd.ArrowDtype),
+    "pandas of matrices": lambda: pd.DataFrame({"x": list(X.reshape(-1, 2, 2)), "label": IDS}),
+    "polars": lambda: pytest.importorskip("polars").DataFrame({"x": X, "label": IDS}),
+    "duckdb": lambda: pytest.importorskip("duckdb").connect().from_arrow(table()),
+    "dict": lambda: {"x": torch.tensor(X), "label": pd.Series(IDS, index=IDS)},
+    "list": lambda: table().to_pylist(),
+    "datasets": chunked,
+    "datasets stream": lambda: chunked().to_iterable_dataset(3),
+    "datasets generator": lambda: datasets.IterableDataset.from_generator(table().to_pylist),
+    "torch": Rows,
+    "torch stream": lambda: Flow(Subset(Rows(), range(ROWS))),
+}
+
+
+@pytest.mark.parametrize("make", NAMED.values(), ids=NAMED)
+def test_every_source_gives_the_same_rows_on_every_pass(make):
+    assert_reads(make())
+    source = open_source(make(), Columns())
+    assert [sum(map(len, blocks(source))) for _ in range(3)] == [ROWS] * 3
+    assert source.identity() == open_source(make(), Columns()).identity()
+
+
+def test_tuples():
+    from scipy import sparse
+
+    frame = pd.DataFrame(X)
+    for source in [(X, IDS), (frame, pd.Series(IDS)), (sparse.coo_array(X), IDS), tensors()]:
+        assert_reads(source, label=1)
+    assert_reads(Subset(Subset(tensors(), [9, 2, 7]), [2, 0]), [7, 9], label=1)
+    assert_reads(list(zip(X, IDS, strict=True)), label=1)
+    assert_reads((IDS, X), label=0, features=1)
+    assert_reads(frame.assign(label=IDS), features=range(4))
+
+
+def test_bare_arrays():
+    for array in (X, np.asfortranarray(X), X.astype(">f8"), X.astype(object), X.tolist(), list(X)):
+        assert read(array)[0].tolist() == X.tolist()
+    assert read(IDS)[0].tolist() == IDS[:, None].tolist()
+    halves = torch.tensor(X).bfloat16()
+    assert read(halves)[0].tolist() == halves.tolist()
+
+
+def test_a_subclass_of_tensor_dataset_is_asked_for_its_rows():
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * self.tensors[0][index]
+
+    assert read(Doubled(torch.tensor(X)))[0].tolist() == (2 * X).tolist()
+
+
+def test_only_rows_that_no_code_makes_are_stable():
+    stable = [X, tensors(), list(X), chunked()]
+    made = [Rows(), chunked().with_transform(dict)]
+    assert [open_source(s, Columns()).stable for s in stable + made] == [True] * 4 + [False] * 2
+
+
+def test_identity_follows_the_rows():
+    changed = X.copy()
+    changed[50, 1] = 0
+    views = [chunked().shuffle(seed) for seed in (0, 1)]
+    subsets = [Subset(Rows(), rows) for rows in ([0, 1], [1, 0])]
+    for one, other in [(X, changed), views, [v.with_transform(dict) for v in views], subsets]:
+        assert open_source(one, Columns()).identity() != open_source(other, Columns()).identity()
+
+
+def test_what_is_not_a_source():
+    refusal(datasets.DatasetDict(train=chunked(), test=chunked()), "['train', 'test']")
+    refusal(3, "Cannot read rows from a int")
+
+
+VIEWS = {
+    "shuffle": lambda d: d.shuffle(0),
+    "select": lambda d: d.select([5, 5, 99, 0]),
+    "range": lambda d: d.select(range(10, 40)),
+    "filter": lambda d: d.filter(lambda row: row["label"] % 3 == 0),
+    "split": lambda d: d.train_test_split(0.2, seed=0)["test"],
+    "joined": lambda d: datasets.concatenate_datasets([d.shuffle(0), d.select([3, 1])]),
+    "subset": lambda d: Subset(d.shuffle(0), [4, 2]),
+    "stream": lambda d: d.shuffle(0).to_iterable_dataset(4).shuffle(1, buffer_size=9).skip(3),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_view_gives_exactly_its_rows(tmp_path, view):
+    chunked().save_to_disk(tmp_path, num_shards=3)
+    for dataset in (chunked(), datasets.load_from_disk(tmp_path)):
+        assert_reads(view(dataset), [row["label"] - IDS[0] for row in view(dataset)])
+
+
+@pytest.mark.parametrize("most_joined", [0, 2**20])
+def test_a_view_of_text_and_of_rows_with_faults(monkeypatch, most_joined):
+    monkeypatch.setattr(gather, "_MOST_JOINED_BYTES", most_joined)
+    dataset = chunked({"x": [*X[:-2], None, X[0, :2]], "name": list(map(str, range(ROWS)))})
+    rows = np.random.default_rng(0).permutation(ROWS - 2).tolist()
+    features, kept = read(dataset.select(rows))
+    assert (features.tolist(), kept["name"].tolist()) == (X[rows].tolist(), list(map(str, rows)))
+    refusal(dataset.select([5, 3, ROWS - 1]), "row 2, column 'x'")
+
+
+@pytest.mark.parametrize("format", ["numpy", "torch", "pandas", "arrow"])
+def test_a_format_picks_columns_but_never_rounds(format):
+    dataset = chunked(table().append_column("hidden", [list(X)]))
+    assert_reads(dataset.with_format(format, columns=["x", "label"]))
+    assert_reads(chunked().to_iterable_dataset().with_format(format))
+
+
+def test_datasets_arrays(tmp_path):
+    for feature in (datasets.Array2D((2, 2), "float64"), datasets.Array3D((2, 1, 2), "float64")):
+        types = datasets.Features(x=feature, label=datasets.Value("int64"))
+        data = {"x": X.reshape(ROWS, *feature.shape), "label": IDS}
+        dataset = datasets.Dataset.from_dict(data, types)
+        dataset.to_parquet(tmp_path / "a")
+        for source in (dataset, tmp_path / "a", dataset.to_iterable_dataset()):
+            assert_reads(source)
+        assert_reads(dataset.select([9, 1]), [9, 1])
+
+
+def test_datasets_transforms_and_lazy_maps_apply():
+    def double(batch):
+        return {"x": 2 * np.array(batch["x"]), "label": batch["label"]}
+
+    stream = chunked().to_iterable_dataset()
+    for source in (chunked().with_transform(double), stream.map(double)):
+        assert read(source)[0].tolist() == (2 * X).tolist()
+    refusal(chunked().with_transform(lambda batch: {"x": batch["x"][:3]}), "keep their number")
+
+
+def test_a_stream_follows_its_own_epoch_and_split():
+    from datasets.distributed import split_dataset_by_node
+
+    stream = chunked().to_iterable_dataset(4).shuffle(0, buffer_size=9)
+    source = open_source(stream, Columns())
+    stream.set_epoch(2)
+    found = np.concatenate([block.kept["label"] for block in blocks(source)])
+    assert found.tolist() == [row["label"] for row in stream]
+    sources = [stream, split_dataset_by_node(stream, 1, 2), Flow(X)]
+    assert [open_source(s, Columns()).already_split for s in sources] == [False, True, None]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: table().to_reader(7),
+        lambda: iter(X),
+        lambda: Flow(iter(X)),
+        lambda: DataLoader(Flow(iter(X)), 8),
+    ],
+)
+def test_a_one_shot_stream_is_whole_once_and_then_says_so(make):
+    source = open_source(make(), Columns())
+    assert np.concatenate([block.features for block in blocks(source)]).tolist() == X.tolist()
+    with pytest.raises(ValueError, match="only once"):
+        blocks(source)
+
+
+def test_a_one_shot_stream_does_not_go_on_from_where_a_pass_broke_off():
+    source = open_source(Flow(row for row in X), Columns())
+    next(source.read(0))
+    with pytest.raises(ValueError, match="only once"):
+        blocks(source)
+
+
+def test_an_empty_stream_has_no_blocks():
+    source = open_source(iter([]), Columns())
+    assert blocks(source) == blocks(source) == []
+
+
+def test_a_duckdb_connection_stays_usable():
+    connection = pytest.importorskip("duckdb").connect()
+    source = open_source(connection.sql("select range as x from range(1500000)"), Columns())
+    assert connection.sql("select 1").fetchall() == [(1,)]
+    assert sum(map(len, blocks(source))) == 1_500_000
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_dataloader_keeps_its_batches_and_its_order(own_generator):
+    def make():
+        torch.manual_seed(0)
+        generator = torch.Generator().manual_seed(1) if own_generator else None
+        return DataLoader(tensors(), 16, shuffle=True, generator=generator)
+
+    loader = make()
+    expected = [[labels.tolist() for _, labels in loader] for _ in range(2)]
+    source = open_source(make(), Columns())
+    assert (source.batched, source.length) == (True, 7)
+    assert [[block.kept[1].tolist() for block in blocks(source)] for _ in range(2)] == expected
+
+
+def test_rows_that_default_collate_transposed_are_put_back():
+    assert_reads(DataLoader(chunked(), batch_size=4))  # as many rows as features
+    assert_reads(DataLoader(table().to_pylist(), 4, collate_fn=pa.Table.from_pylist))
+    refusal(DataLoader(X.tolist(), 4), "4 separate numbers")
