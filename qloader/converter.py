@@ -58,7 +58,7 @@ class Converter:
         self.features: dict[Hashable, Reader] = {}
         self.kept: dict[Hashable, Reader] = {}
         self.width = 0
-        self._object_bytes = 0
+        self.object_bytes: list[int] = []  # for each kept column of objects, as in the first rows
         self._feature_bytes: int | None = None
 
         available = {name: as_values(column) for name, column in columns_of(batch).items()}
@@ -76,9 +76,9 @@ class Converter:
 
     @property
     def row_bytes(self) -> int:
-        """The size of a block's row."""
+        """The size of a block's row, without the objects that it points to."""
         features = self._feature_bytes or _bytes(self.features.values())
-        return max(1, features + _bytes(self.kept.values()) + self._object_bytes)
+        return features + _bytes(self.kept.values())
 
     @property
     def working_bytes(self) -> int:
@@ -191,7 +191,7 @@ class Converter:
         objects = Pictures(declared_mode(batch, name)) if is_image else Objects()
         with self._blaming(name):
             sample = objects.read(values[:16])
-        self._object_bytes += sum(map(weigh, sample)) // len(sample)
+        self.object_bytes.append(sum(map(weigh, sample)) // len(sample))
         return objects
 
     def _needed(self, batch: Any) -> Mapping[Hashable, Any]:

@@ -1,13 +1,19 @@
 """Sources that are Python objects: data sets, frames, arrays, streams and `DataLoader`s."""
 
+import json
+from itertools import islice
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table
+from formulas import assert_states, formula
+from pyarrow import feather
+from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table, write
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from qloader import QuantumDataLoader
 from qloader.columns import Columns
 from qloader.sources import gather, open_source
 
@@ -112,6 +118,17 @@ def test_identity_follows_the_rows():
     subsets = [Subset(Rows(), rows) for rows in ([0, 1], [1, 0])]
     for one, other in [(X, changed), views, [v.with_transform(dict) for v in views], subsets]:
         assert open_source(one, Columns()).identity() != open_source(other, Columns()).identity()
+
+
+def test_the_layout_does_not_follow_what_a_data_set_makes_at_random():
+    class Captioned(Rows):
+        def __getitem__(self, index):
+            return X[index], "a" * self.letters
+
+    sizes = set()
+    for Captioned.letters in (1, 1000):
+        sizes.add(open_source(Captioned(), Columns()).row_bytes)
+    assert len(sizes) == 1
 
 
 def test_what_is_not_a_source():
@@ -241,3 +258,88 @@ def test_rows_that_default_collate_transposed_are_put_back():
     assert_reads(DataLoader(chunked(), batch_size=4))  # as many rows as features
     assert_reads(DataLoader(table().to_pylist(), 4, collate_fn=pa.Table.from_pylist))
     refusal(DataLoader(X.tolist(), 4), "4 separate numbers")
+
+
+def saved(save):
+    def make(folder):
+        save(folder / "data")
+        return folder / "data"
+
+    return make
+
+
+def in_two_files(folder):
+    write(folder / "a", table(slice(40)), row_group_size=7)
+    write(folder / "b", table(slice(40, None)), row_group_size=1)
+    return folder
+
+
+EVERY_KIND = {
+    **{name: lambda _, make=make: make() for name, make in NAMED.items()},
+    "parquet": in_two_files,
+    "feather": saved(lambda path: feather.write_feather(table(), path, chunksize=9)),
+    "pt": saved(lambda path: torch.save((torch.tensor(X), torch.tensor(IDS)), path)),
+    "datasets view": lambda _: chunked().shuffle(0),
+    "datasets transform": lambda _: chunked().with_transform(dict),
+    "reader": lambda _: table().to_reader(9),
+    "tuple": lambda _: (X, IDS),
+    "subset": lambda _: Subset(tensors(), range(ROWS)[::-1]),
+}
+
+
+def rows_of(batches):
+    """Check that each state is its label's own, and return each batch's row numbers."""
+    rows = []
+    for batch in batches:
+        states, labels = batch.values() if isinstance(batch, dict) else batch
+        rows.append((labels.cpu().numpy() - IDS[0]).tolist())
+        assert_states(states, formula(X[rows[-1]], "angle", 4))
+    return rows
+
+
+@pytest.mark.parametrize("make", EVERY_KIND.values(), ids=EVERY_KIND)
+def test_every_kind_shuffles_splits_and_resumes(tmp_path, make):
+    def loader(rank):
+        options = {"batch_size": 8, "shuffle": True, "buffer_bytes": 1500, "world_size": 2}
+        return QuantumDataLoader(make(tmp_path), "angle", rank=rank, **options)
+
+    first, second = rows_of(loader(0)), rows_of(loader(1))
+    assert len(first) == len(second)
+    assert sorted(np.concatenate(first + second)) == list(range(ROWS))
+    assert first[0] != sorted(first[0])
+
+    broken, resumed = loader(0), loader(1)
+    assert rows_of(islice(broken, 3)) == first[:3]
+    resumed.load_state_dict(json.loads(json.dumps(broken.state_dict())))
+    assert rows_of(resumed) == second[3:]
+
+
+def test_a_dataloader_with_workers_passes_through_and_resumes():
+    def loader():
+        own = DataLoader(tensors_without_grad, 16, sampler=range(ROWS)[::-1], num_workers=1)
+        return QuantumDataLoader(own, "angle")
+
+    tensors_without_grad = TensorDataset(torch.tensor(X), torch.tensor(IDS))
+    expected = [list(range(start, max(start - 16, -1), -1)) for start in range(ROWS - 1, 0, -16)]
+    broken, resumed = loader(), loader()
+    assert rows_of(islice(broken, 2)) == expected[:2]
+    resumed.load_state_dict(broken.state_dict())
+    assert rows_of(resumed) == expected[2:]
+
+
+def test_a_nan_is_traced_to_its_file_row_and_column_under_shuffle(tmp_path):
+    x = X.copy()
+    x[77, 2] = np.nan
+    for name, values in [("a", X), ("b", x)]:
+        write(tmp_path / name, dict(zip("pqrs", values.T, strict=True)), row_group_size=10)
+    with pytest.raises(ValueError, match="b, row 77, column 'r': feature 2 is NaN"):
+        list(QuantumDataLoader(tmp_path, "angle", features=list("pqrs"), shuffle=True))
+
+
+@pytest.mark.gpu
+def test_a_data_set_on_the_gpu_goes_through_the_loader():
+    on_gpu = TensorDataset(torch.tensor(X, device="cuda"), torch.tensor(IDS, device="cuda"))
+    for source in (on_gpu, Subset(on_gpu, range(ROWS)), list(on_gpu), DataLoader(on_gpu, 8)):
+        assert np.concatenate(rows_of(QuantumDataLoader(source, "angle"))).tolist() == [
+            *range(ROWS)
+        ]

@@ -14,17 +14,22 @@ from qloader.values import as_row, as_values, holds_objects, is_list, number_typ
 
 BLOCK_BYTES = 4 * 2**20
 PROBE_ROWS = 32  # enough to see whether a kept column of lists is ragged
+_OBJECT_BYTES = 256
 
 
 class Converted(Source):
     """A source whose raw batches go through a `Converter`."""
 
-    def __init__(self, name: str, converter: Converter) -> None:
+    def __init__(self, name: str, converter: Converter, repeats: bool) -> None:
+        """`repeats` tells whether every process sees the same first rows."""
         self.name = name
         self.converter = converter
         self.width = converter.width
-        self.row_bytes = converter.row_bytes
-        self.step = max(1, BLOCK_BYTES // converter.working_bytes)  # the rows in a block
+        # Ranks that disagreed about a row's size would disagree about whose rows are whose.
+        objects = sum(size if repeats else _OBJECT_BYTES for size in converter.object_bytes)
+        self.row_bytes = max(1, converter.row_bytes + objects)
+        self.working_bytes = max(1, converter.working_bytes + objects)
+        self.step = max(1, BLOCK_BYTES // self.working_bytes)  # the rows in a block
 
     def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
         return self.converter.assemble(states, kept)

@@ -1,6 +1,7 @@
 """Data sets that give one sample at a time, by index or by iteration."""
 
 from collections.abc import Generator, Hashable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from threading import Lock
 from typing import Any
@@ -67,6 +68,8 @@ def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:
     name, restarts = type(samples).__name__, can_restart(samples)
     stream = BatchStream(name, lambda: _collated(iter(samples)), columns, restarts=restarts)
     stream.already_split = None
+    with suppress(TypeError):
+        stream.length = len(samples)  # type: ignore[arg-type]
     return stream
 
 

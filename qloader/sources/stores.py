@@ -70,10 +70,9 @@ class StoreTable(Converted, Table):
             if schema is None or getattr(store.layout, "schema", None) != schema:
                 with _located(store, 0):
                     converter.admit(store.layout)
-        super().__init__(name, converter)
-
         self.seeks = all(store.groups is None for store in self._stores)
         self.stable = all(store.stable for store in self._stores)
+        super().__init__(name, converter, repeats=self.stable)
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
@@ -101,7 +100,7 @@ class StoreTable(Converted, Table):
 
     @cached_property
     def _content(self) -> str:
-        names, size = self.converter.names, self.converter.working_bytes
+        names, size = self.converter.names, self.working_bytes
         digests = [store.digest(names, size) for store in self._stores if store.rows]
         return sha256(b"".join(digests)).hexdigest()[:16]
 

@@ -44,7 +44,7 @@ class BatchStream(Converted, Stream):
                 yield batch
 
         layout = take_rows(seen[0], 0, PROBE_ROWS) if seen else {}
-        super().__init__(name, Converter(columns, layout, head))
+        super().__init__(name, Converter(columns, layout, head), repeats)
         self._start = start
         self._restarts = restarts
         self._has_rows = bool(seen)
