@@ -15,7 +15,9 @@ from qloader.threads import Crew, Stopped, label
 # Makes the array that numbers are gathered into, from its shape and dtype.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
-_BYTES_PER_COPY = 2 << 20  # less than this is not worth handing to another thread
+COPIERS = 8  # the most threads that share a gather
+_BYTES_PER_COPIER = 2 << 20  # less than this is not worth handing to another thread
+_CACHE_LINE = 64  # what it costs to fetch a shuffled row, however narrow
 
 
 class Ring:
@@ -109,24 +111,33 @@ class Ring:
 
 def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) -> Block:
     """Copy the rows at `index` into memory of their own."""
+    copies: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def take(column: Column) -> Column:
+    def prepare(column: Column) -> Column:
         if isinstance(column, Tensor):
             return column[torch.from_numpy(index)]
         if column.dtype == object:
             return column[index]
         out = allocate((len(index), *column.shape[1:]), column.dtype.newbyteorder("="))
-
-        def copy(rows: slice) -> None:
-            column.take(index[rows], axis=0, out=out[rows], mode="clip")  # "raise" copies twice
-
-        step = max(len(index) // max(out.nbytes // _BYTES_PER_COPY, 1), 1)
-        parts = [slice(start, start + step) for start in range(0, len(index), step)]
-        list(pool.map(copy, parts) if len(parts) > 2 else map(copy, parts))
+        copies.append((column, out))
         return out
 
+    def copy(rows: slice) -> None:
+        for column, out in copies:
+            column.take(index[rows], axis=0, out=out[rows], mode="clip")  # "raise" copies twice
+
     with label("qloader.gather"):
-        return _map(block, take)
+        gathered = _map(block, prepare)
+        work = sum(max(out.nbytes, len(out) * _CACHE_LINE) for _, out in copies)
+        threads = min(max(work // _BYTES_PER_COPIER, 1), COPIERS)
+        own, *others = (
+            slice(len(index) * part // threads, len(index) * (part + 1) // threads)
+            for part in range(threads)
+        )
+        done = pool.map(copy, others)
+        copy(own)
+        list(done)
+    return gathered
 
 
 def select(block: Block, rows: slice) -> Block:

@@ -46,8 +46,12 @@ class Lanes:
         """Start `run` on the encoding lane."""
         return run(features)
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> None:
-        """Make all that was launched so far ready, and these tensors safe, for the consumer."""
+    def hand_over(self, tensors: Sequence[Tensor]) -> bool:
+        """Make all that was launched so far ready, and these tensors safe, for the consumer.
+
+        Returns whether any wait in here was for the encoding, and not for the consumer's own work.
+        """
+        return False
 
     def follow(self) -> None:
         """Hand the last tensors over again if the consumer has moved to another stream."""
@@ -58,6 +62,10 @@ class GpuLanes(Lanes):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        free = _free_bytes(device)
+        self.chunk_bytes = min(_GPU_CHUNK_BYTES, free // 16)
+        self.ahead_bytes = free // 4
+
         self._index: int = device.index
         self._copy, self._encode = _side_streams(device)
         self._consumer = accelerator.current_stream(self._index)
@@ -67,10 +75,6 @@ class GpuLanes(Lanes):
         # Threads read the latter from the default stream.
         self._copy.wait_stream(self._consumer)
         torch.cuda.default_stream(device).wait_stream(torch.cuda.current_stream(device))
-
-        free = _free_bytes(device)
-        self.chunk_bytes = min(_GPU_CHUNK_BYTES, free // 16)
-        self.ahead_bytes = free // 4
 
     def enter_thread(self) -> None:
         accelerator.set_device_index(self._index)
@@ -105,13 +109,14 @@ class GpuLanes(Lanes):
             finally:
                 accelerator.set_stream(current)
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> None:
+    def hand_over(self, tensors: Sequence[Tensor]) -> bool:
         # A freed chunk is reused only once the consumer's stream has passed it, so a loop that
         # never waits for the GPU would pile chunks up. Keep it within one chunk of the GPU.
         self._caught_up.synchronize()
         self._tensors = tensors
         self._share()
         self._caught_up.record(self._consumer)
+        return not self._encode.query()
 
     def follow(self) -> None:
         if accelerator.current_stream(self._index).stream_id != self._consumer.stream_id:

@@ -75,10 +75,10 @@ class Prefetcher:
                         return
                 launched = launch()
             (chunk, states), launched = launched, None
-            waited = clock() - began
 
-            lanes.hand_over([states, *chunk.storages])  # any wait in here is for the consumer
-            began = clock()
+            paused = clock()
+            if not lanes.hand_over([states, *chunk.storages]):
+                began += clock() - paused
             if states.nbytes <= lanes.ahead_bytes:
                 if not queue and uploaded.ready:  # a slow source must not hold this chunk back
                     queue.extend(next(uploaded))
@@ -86,9 +86,7 @@ class Prefetcher:
                     launched = launch()
             # Unlike `split`'s views, these share no autograd state, so one can be edited in place.
             batches = assemble(states.unsafe_split_with_sizes(chunk.sizes), chunk.kept)
-            yield Encoded(
-                batches[chunk.skip :], chunk.sizes[chunk.skip :], waited + clock() - began
-            )
+            yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
             del batches, states
 
     def features(self, rows: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from qloader.buffer import Allocate, Ring, gather, select
+from qloader.buffer import COPIERS, Allocate, Ring, gather, select
 from qloader.errors import InputError
 from qloader.order import Order, Spans, total_rows
 from qloader.sources.base import Block, Stream, Table
@@ -26,7 +26,6 @@ _STAGE_BATCHES = 1024
 
 _MAX_DECODERS = 16
 _DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes
-_COPIERS = 4
 _PARTS_TO_MIX = 4  # a window of fewer parts than this gives lopsided batches
 
 
@@ -133,7 +132,7 @@ class Reader:
             cuts = _cut_stream(source, _stream_order(source, order), epoch, crew)
 
         count = 0
-        with ThreadPoolExecutor(_COPIERS, "qloader.gather") as pool:
+        with ThreadPoolExecutor(COPIERS, "qloader.gather") as pool:
             for cut in cuts:
                 count = cut.batch + len(cut.sizes)
                 if count > batch:
@@ -312,7 +311,9 @@ def _stream_order(stream: Stream, order: Order) -> Order:
 
 
 def _stage_batches(source: Table | Stream, order: Order) -> int:
-    batches = min(_STAGE_BYTES, order.buffer_bytes) // (order.batch_size * max(source.row_bytes, 1))
+    batches = min(_STAGE_BYTES, order.buffer_bytes // 4) // (
+        order.batch_size * max(source.row_bytes, 1)
+    )
     return min(_power_of_two(batches), _STAGE_BATCHES)
 
 

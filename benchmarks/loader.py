@@ -1,0 +1,397 @@
+"""The loader's rate beside QDP's streaming loader and a plain pyarrow and torch loop.
+
+    python benchmarks/loader.py --out loader.json
+    python benchmarks/loader.py --cases parquet one-group --shapes angle-8 --scale 0.1
+
+Rates are rows/s at batch size 64 with a consumer that does nothing. Files hold float64 lists and
+lie in the page cache. Every loader's batches are checked before it is timed, which also warms the
+kernel cache. It needs `qumat-qdp`, whose native and Triton paths run only where there is a GPU.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import qumat_qdp
+import torch
+from pyarrow import feather
+from qumat_qdp import torch_ref, triton_amd
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from qloader import QuantumDataLoader
+
+BATCH = 64
+GROUPS = 128
+PEER_SECONDS = 0.6  # a peer is timed on as many rows as it reads in this long
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    method: str
+    num_qubits: int
+    width: int
+    rows: int  # under 1 GiB, so that later epochs come from the default buffer
+
+
+SHAPES = {
+    "angle-8": Shape("angle", 8, 8, 4_000_000),
+    "angle-12": Shape("angle", 12, 12, 3_000_000),
+    "phase-16": Shape("phase", 16, 16, 1_500_000),
+    "iqp-12": Shape("iqp", 12, 78, 800_000),
+    "iqp-16": Shape("iqp", 16, 136, 200_000),
+    "amplitude-784": Shape("amplitude", 10, 784, 120_000),
+    "amplitude-16": Shape("amplitude", 16, 65_536, 1_536),
+}
+
+
+class Data:
+    """Random rows of one shape, labelled with their numbers, and the files that hold them."""
+
+    def __init__(self, name: str, scale: float, folder: Path) -> None:
+        self.name, self.shape, self.folder = name, SHAPES[name], folder
+        self.rows = max(int(self.shape.rows * scale) // BATCH, 2) * BATCH
+        self.x = np.random.default_rng(0).random((self.rows, self.shape.width))
+        self.labels = np.arange(self.rows)
+
+    @cached_property
+    def table(self) -> pa.Table:
+        offsets = np.arange(self.rows + 1, dtype=np.int32) * self.shape.width
+        return pa.table({"x": pa.ListArray.from_arrays(offsets, self.x.ravel()), "y": self.labels})
+
+    def file(self, suffix: str, write: Callable[[Path], object]) -> Path:
+        path = self.folder / f"{self.name}-{suffix}"
+        if not path.exists():
+            write(path)
+        return path
+
+    def parquet(self, groups: int = GROUPS, columns: tuple[str, ...] = ("x", "y")) -> Path:
+        options = {"row_group_size": math.ceil(self.rows / groups), "use_dictionary": False}
+        write = partial(pq.write_table, self.table.select(columns), **options)
+        return self.file(f"{groups}-{''.join(columns)}.parquet", write)
+
+    def unlabelled(self) -> Path:
+        """QDP refuses a second column."""
+        return self.parquet(columns=("x",))
+
+    def huge(self, size: float) -> Path:
+        """A file of `size` bytes that repeats the same rows."""
+
+        def write(path: Path) -> None:
+            plain = {"compression": None, "use_dictionary": False, "write_statistics": False}
+            with pq.ParquetWriter(path, self.table.schema, **plain) as writer:
+                while path.stat().st_size < size:
+                    writer.write_table(self.table[: self.rows // 8])
+
+        return self.file("huge.parquet", write)
+
+    def loader(self, source: Any, **arguments: Any) -> QuantumDataLoader:
+        shape = self.shape
+        return QuantumDataLoader(source, shape.method, num_qubits=shape.num_qubits, **arguments)
+
+
+SOURCES: dict[str, Callable[[Data], Any]] = {
+    "parquet": Data.parquet,
+    "feather": lambda d: d.file("rows.arrow", partial(feather.write_feather, d.table)),
+    "npy": lambda d: d.file("rows.npy", lambda path: np.save(path, d.x)),
+    "pt": lambda d: d.file("rows.pt", partial(torch.save, torch.from_numpy(d.x))),
+    "datasets": lambda d: datasets.Dataset(d.table, fingerprint=d.name),
+    "arrow-table": lambda d: d.table,
+    "arrow-stream": lambda d: d.table.to_reader(max_chunksize=max(d.rows // GROUPS, 1)),
+    "arrays": lambda d: (d.x, d.labels),
+    "tensor-dataset": lambda d: TensorDataset(torch.from_numpy(d.x), torch.from_numpy(d.labels)),
+}
+
+
+def plain_states(x: Tensor, shape: Shape) -> Tensor:
+    """The encoding in torch operations, owing nothing to qloader."""
+    n = shape.num_qubits
+    if shape.method != "phase":
+        return torch_ref.encode(x, n, shape.method)
+    bits = (torch.arange(2**n, device=x.device) >> torch.arange(n, device=x.device)[:, None]) & 1
+    return torch.exp(1j * (x @ bits.to(x.dtype))) * 2 ** (-n / 2)
+
+
+def check(data: Data, loader: QuantumDataLoader) -> None:
+    """Every label comes once, and batches from all over the epoch hold their own rows' states."""
+    seen, row = [], 0
+    for step, batch in enumerate(loader):
+        if isinstance(batch, Tensor):  # no labels, and no shuffle
+            batch = batch, torch.arange(row, row := row + len(batch))
+        states, labels = batch.values() if isinstance(batch, dict) else batch
+        seen.append(labels)
+        if step % max(data.rows // BATCH // 5, 1) == 0:
+            x = torch.from_numpy(data.x[labels.cpu().numpy()]).to(DEVICE)
+            error = (states - plain_states(x, data.shape)).norm(dim=1).max().item()
+            assert error < 2e-6, f"{data.name}: batch {step} is off by {error}"
+    assert np.array_equal(torch.cat(seen).sort().values.cpu().numpy(), data.labels)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The time until the device has done the work too."""
+    synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+    synchronize()
+    began = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - began
+
+
+def drain(batches: Iterable[Any]) -> None:
+    for _ in batches:
+        pass
+
+
+def our_rates(data: Data, source: Callable[[], Any], repeats: int, **arguments: Any) -> Result:
+    """The median rates of a new loader's first epoch, its making included, and of its second."""
+    check(data, data.loader(source(), **arguments))
+
+    def epochs() -> tuple[float, float]:
+        rows, made = source(), []
+        first = seconds(lambda: made.append(data.loader(rows, **arguments)) or drain(made[0]))
+        is_one_shot = isinstance(rows, pa.RecordBatchReader)
+        return first, first if is_one_shot else seconds(lambda: drain(made[0]))
+
+    first, later = map(statistics.median, zip(*(epochs() for _ in range(repeats)), strict=True))
+    return {"first": data.rows / first, "later": data.rows / later}
+
+
+def peer_rate(batches: Callable[[], Iterable[Any]]) -> float:
+    """The rate after a first batch, whose start-up cost is left out in the peer's favour."""
+    stream, count = iter(batches()), 0
+    next(stream)
+
+    def read() -> None:
+        nonlocal count
+        deadline = time.perf_counter() + PEER_SECONDS
+        for _ in stream:
+            count += BATCH
+            if time.perf_counter() > deadline:
+                return
+
+    elapsed = seconds(read)
+    return count / elapsed
+
+
+def by_hand(data: Data, encode: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    for batch in pq.ParquetFile(data.unlabelled(), pre_buffer=False).iter_batches(BATCH):
+        x = batch["x"].flatten().to_numpy().reshape(len(batch), -1)
+        yield encode(torch.from_numpy(x.astype(np.float32)).to(DEVICE))
+
+
+def qdp_stream(data: Data) -> Iterator[Tensor]:
+    shape = data.shape
+    loader = qumat_qdp.QuantumDataLoader(0, shape.num_qubits, BATCH, data.rows, shape.method)
+    return map(torch.from_dlpack, loader.source_file(str(data.unlabelled()), streaming=True))
+
+
+@dataclass
+class Run:
+    """The cases. Each yields results, whose ratios stand beside their targets."""
+
+    data: dict[str, Data]
+    options: argparse.Namespace
+
+    @property
+    def chosen(self) -> list[Data]:
+        return [self.data[name] for name in self.options.shapes]
+
+    @cached_property
+    def peers(self) -> dict[str, Result]:
+        return {data.name: self._peers(data) for data in self.chosen}
+
+    def _peers(self, data: Data) -> Result:
+        shape = data.shape
+        peers = {"torch": partial(by_hand, data, partial(plain_states, shape=shape))}
+        if ON_GPU:
+            triton_amd._is_rocm_runtime = lambda: True  # its Triton kernels run on NVIDIA too
+            encoding = {"num_qubits": shape.num_qubits, "encoding_method": shape.method}
+            encode = partial(triton_amd.TritonAmdEngine().encode, **encoding)
+            peers |= {"qdp-triton": partial(by_hand, data, encode), "qdp": lambda: qdp_stream(data)}
+        rates: Result = {}
+        for name, batches in peers.items():
+            try:
+                rates[name] = peer_rate(batches)
+            except (RuntimeError, ValueError) as error:  # QDP refuses some widths
+                rates[name] = f"failed: {error}"
+        return rates | {"best": max(rate for rate in rates.values() if not isinstance(rate, str))}
+
+    def parquet(self) -> Iterator[Result]:
+        for data in self.chosen:
+            peers = self.peers[data.name]
+            plain = our_rates(data, data.parquet, self.options.repeats)
+            shuffled = our_rates(data, data.parquet, self.options.repeats, shuffle=True)
+            yield {
+                "shape": data.name,
+                "ours": plain,
+                "shuffled": shuffled,
+                "peers": peers,
+                "over_peer": at_least(plain["first"] / peers["best"], 10),
+                "shuffled_over_plain": at_least(shuffled["first"] / plain["first"], 0.6),
+            }
+
+    def one_group(self) -> Iterator[Result]:
+        for data in self.chosen:
+            peer = self.peers[data.name]["best"]
+            ours = our_rates(data, partial(data.parquet, 1), repeats=1)
+            decode = data.rows / seconds(partial(pq.read_table, data.parquet(1)))
+            yield {
+                "shape": data.name,
+                "ours": ours,
+                "bare_decode": decode,
+                "first_over_decode": at_least(ours["first"] / decode, min(0.9, 10 * peer / decode)),
+                "later_over_peer": at_least(ours["later"] / peer, 10),
+            }
+
+    def datasets(self) -> Iterator[Result]:
+        data = self.data["angle-12"]
+        dataset = SOURCES["datasets"](data)
+        ours = our_rates(data, lambda: dataset, self.options.repeats, shuffle=True)
+        peer = peer_rate(lambda: DataLoader(dataset, BATCH, shuffle=True))
+        yield {"ours": ours, "dataloader": peer, "over_peer": at_least(ours["first"] / peer, 50)}
+
+    def training(self) -> Iterator[Result]:
+        data = self.data["angle-12"]
+        steps = min(1000, data.rows // BATCH)
+        table = data.table[: steps * BATCH]
+        path = data.file("training.parquet", partial(pq.write_table, table, row_group_size=4096))
+        weights = torch.randn(2 << data.shape.num_qubits, 256, device=DEVICE)
+
+        def train(batches: Iterable[dict[str, Tensor]], layers: int) -> None:
+            for batch in batches:
+                x = torch.view_as_real(batch["state"]).flatten(1)
+                for _ in range(layers):
+                    loss = x @ weights
+                loss.sum().item()
+
+        ready = list(data.loader(path, shuffle=True))
+        train(ready[:2], 1)
+        layer_seconds = seconds(partial(train, ready[:2], 50)) / 100
+        layers = max(round(2e-3 / layer_seconds), 1)
+        resident = seconds(partial(train, ready, layers))
+        loader = data.loader(path, shuffle=True)
+        loaded = seconds(partial(train, loader, layers))
+        yield {
+            "step_ms": resident / steps * 1e3,
+            "wait_fraction": loader.stats()["wait_fraction"],
+            "over_resident": at_most(loaded / resident, 1.03),
+        }
+
+    def first_batch(self) -> Iterator[Result]:
+        data = self.data["angle-12"]
+        path = data.huge(self.options.scale * 1e10)
+        expected = next(iter(data.loader(data.table)))
+        batches = []
+        elapsed = seconds(lambda: batches.extend(islice(data.loader(path), 1)))
+        assert all(torch.equal(batches[0][name], expected[name]) for name in expected)
+        yield {"gigabytes": path.stat().st_size / 1e9, "seconds": at_most(elapsed, 1)}
+
+    def sources(self) -> Iterator[Result]:
+        for data in self.chosen:
+            parquet = our_rates(data, data.parquet, self.options.repeats)["first"]
+            for name in self.options.sources:
+                ours = our_rates(data, partial(SOURCES[name], data), self.options.repeats)
+                ratio = at_least(ours["first"] / parquet, 0.5)
+                yield {"shape": data.name, "source": name, "ours": ours, "over_parquet": ratio}
+
+
+CASES = {
+    "parquet": Run.parquet,
+    "one-group": Run.one_group,
+    "datasets": Run.datasets,
+    "training": Run.training,
+    "first-batch": Run.first_batch,
+    "sources": Run.sources,
+}
+
+
+def at_least(value: float, target: float) -> Result:
+    return {"value": value, "at_least": target, "met": value >= target}
+
+
+def at_most(value: float, target: float) -> Result:
+    return {"value": value, "at_most": target, "met": value <= target}
+
+
+def prepare(options: argparse.Namespace, folder: Path) -> dict[str, Data]:
+    """Make the rows and the Parquet files side by side, before anything is timed."""
+    with ThreadPoolExecutor() as pool:
+        names = list(dict.fromkeys([*options.shapes, "angle-12"]))
+        made = pool.map(partial(Data, scale=options.scale, folder=folder), names)
+        data = dict(zip(names, made, strict=True))
+        jobs: list[Callable[[], Path]] = []
+        if "first-batch" in options.cases:
+            jobs.append(partial(data["angle-12"].huge, options.scale * 1e10))
+        for name in options.shapes:
+            if {"parquet", "one-group"} & set(options.cases):
+                jobs += [data[name].parquet, data[name].unlabelled]
+            if "one-group" in options.cases:
+                jobs.append(partial(data[name].parquet, 1))
+        list(pool.map(lambda job: job(), jobs))
+    return data
+
+
+def show(value: Any) -> str:
+    if isinstance(value, dict) and "met" in value:
+        return f"{value['value']:.3g} ({'met' if value['met'] else 'MISSED'})"
+    if isinstance(value, dict):
+        return "[" + "  ".join(f"{key} {show(item)}" for key, item in value.items()) + "]"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return str(value)[:60]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    default_cases = [name for name in CASES if name != "sources"]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=default_cases)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES)[1:])
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every file's size")
+    parser.add_argument("--repeats", type=int, default=2, help="timed runs, for a median")
+    parser.add_argument("--dir", type=Path, help="where to put about 22 GB of temporary files")
+    parser.add_argument("--out", type=Path, help="write the results here, as JSON")
+    options = parser.parse_args()
+
+    report: Result = {
+        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
+        "cores": os.cpu_count(),
+        "versions": {library.__name__: library.__version__ for library in (torch, pa, datasets)},
+        "scale": options.scale,
+        "results": [],
+    }
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
+        run = Run(prepare(options, Path(folder)), options)
+        for case in options.cases:
+            print(f"{case}, from {time.perf_counter() - began:.0f} s", flush=True)
+            for result in CASES[case](run):
+                print(" ", show(result)[1:-1], flush=True)
+                report["results"].append({"case": case, **result})
+                if options.out:  # after each, so that a run that is cut short leaves its results
+                    options.out.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

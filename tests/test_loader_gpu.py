@@ -1,0 +1,124 @@
+"""Hazards that only a GPU has. They show when its queue lags far behind the host."""
+
+import numpy as np
+import pytest
+import torch
+from fake_sources import angle_states, features_of
+
+from qloader import QuantumDataLoader
+
+pytestmark = pytest.mark.gpu
+
+MIB = 2**20
+
+
+def stall(milliseconds):
+    """Keep the current stream busy, while the host goes on."""
+    torch.cuda._sleep(int(milliseconds * 1.5e6))
+
+
+def numbered(rows, num_qubits, **arguments):
+    """A loader of basis states, each of which shows the row that it came from."""
+    ids = np.arange(rows)
+    data = (ids % 2**num_qubits, ids)
+    return QuantumDataLoader(data, "basis", num_qubits=num_qubits, **arguments)
+
+
+def read(batch):
+    """What the current stream sees in a batch, without a wait and without keeping the batch."""
+    states, ids = batch
+    return torch.stack([ids, states.real.argmax(1), states.real.sum(1).long()])
+
+
+def check(readings, rows, num_qubits):
+    torch.cuda.synchronize()
+    ids, indices, sums = torch.cat(readings, dim=1).cpu()
+    assert sorted(ids.tolist()) == list(range(rows))
+    assert torch.equal(indices, ids % 2**num_qubits)
+    assert (sums == 1).all()
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("batch_size", [64, 256])  # four batches in a launch, and one
+def test_a_slow_consumer_never_sees_reused_memory(validate, batch_size):
+    arguments = {"batch_size": batch_size, "validate": validate, "buffer_bytes": 2**14}
+    readings = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in numbered(12_001, 16, shuffle=True, **arguments):
+            stall(3)
+            readings.append(read(batch))
+    check(readings, 12_001, 16)
+
+
+def test_a_batch_is_ready_on_whichever_stream_asks_for_it(monkeypatch):
+    from qloader.encoding import Plan
+
+    run = Plan.run
+    monkeypatch.setattr(Plan, "run", lambda *arguments: stall(10) or run(*arguments))
+    streams = [torch.cuda.Stream(priority=-1) for _ in range(3)]
+    loader = numbered(5000, 16)
+    batches, readings = iter(loader), []
+    for step in range(len(loader)):
+        with torch.cuda.stream(streams[step % 3]):
+            readings.append(read(next(batches)))
+            assert torch.cuda.current_stream() == streams[step % 3]
+    check(readings, 5000, 16)
+
+
+def test_wide_rows_survive_the_pinned_buffers():
+    x = np.random.default_rng(0).random((3000, 8192))
+    loader = QuantumDataLoader(x, "amplitude", validate=False, transform=lambda x: stall(5) or x)
+    expected = torch.from_numpy(x / np.linalg.norm(x, axis=1, keepdims=True))
+    assert (torch.cat(list(loader)).cpu() - expected).norm(dim=1).max() < 2e-6
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_columns_on_the_gpu_are_read_after_the_work_that_writes_them(shuffle):
+    values = torch.from_numpy(features_of(range(5000), 5)).cuda()
+    x, ids = torch.ones_like(values), torch.arange(5000, device="cuda")
+    loader = QuantumDataLoader((x, ids), "angle", shuffle=shuffle, buffer_bytes=2**15)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall(100)
+        x.copy_(values)
+        states, seen = (torch.cat(column).cpu() for column in zip(*loader, strict=True))
+    assert sorted(seen.tolist()) == list(range(5000))
+    assert np.abs(states.numpy() - angle_states(features_of(seen.numpy(), 5))).max() < 2e-6
+
+
+def test_the_order_is_the_same_on_the_cpu():
+    on_gpu, on_cpu = (
+        torch.cat([ids.cpu() for _, ids in numbered(9000, 4, shuffle=True, device=device)])
+        for device in ("cuda", "cpu")
+    )
+    assert torch.equal(on_gpu, on_cpu)
+
+
+def peak_reserved(loader):
+    """The device memory that two epochs take from the driver, with a consumer that never waits."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for _ in range(2):
+        for _batch in loader:
+            stall(2)
+        del _batch
+        torch.cuda.synchronize()
+    return torch.cuda.max_memory_reserved() - before
+
+
+@pytest.mark.parametrize(("num_qubits", "limit"), [(16, 512 * MIB), (20, (3 * 512 + 16) * MIB)])
+def test_device_memory_is_bounded(num_qubits, limit):
+    assert peak_reserved(numbered(6400, num_qubits)) <= limit
+
+
+def test_less_is_held_when_little_is_free():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 200 * MIB) / total)
+    try:
+        assert peak_reserved(numbered(20_000, 12)) <= 100 * MIB
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

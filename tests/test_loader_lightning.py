@@ -1,0 +1,71 @@
+"""Lightning drives the loader's epochs, ranks and checkpoints, in two real processes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import torch
+from fake_sources import NumberedTable, flat, loader_over
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+ROWS, STEPS, EPOCHS = 65, 5, 3  # STEPS in an epoch
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen.append(batch["id"].tolist())
+        return self.weight * batch["state"].real.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(checkpoint=None, callbacks=()):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        max_epochs=EPOCHS,
+        callbacks=list(callbacks),
+        enable_checkpointing=bool(callbacks),
+        enable_progress_bar=False,
+        logger=False,
+    )
+    model = Recorder()
+    loader = loader_over(NumberedTable([5] * 13), batch_size=8, shuffle=True, device="cpu")
+    trainer.fit(model, loader, ckpt_path=checkpoint)
+    return model.seen
+
+
+def main(folder):
+    every_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    runs = {0: fit(callbacks=[every_step])}
+    runs |= {step: fit(folder / f"step={step}.ckpt") for step in (2, 5, 7, 9, 10)}
+    (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(runs))
+
+
+def test_two_ranks_see_each_row_once_and_resume_exactly(tmp_path):
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1"}
+    subprocess.run([sys.executable, __file__, tmp_path], check=True, env=environment, timeout=200)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    epochs = [
+        flat(flat(runs["0"][step : step + STEPS] for runs in ranks))
+        for step in range(0, STEPS * EPOCHS, STEPS)
+    ]
+    assert all(sorted(rows) == list(range(ROWS)) for rows in epochs)
+    assert len(set(map(tuple, epochs))) == EPOCHS
+    for runs in ranks:
+        for step, seen in runs.items():
+            assert seen == runs["0"][int(step) :], step
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,152 @@
+"""Checkpoints continue with exactly the batches of an unbroken run."""
+
+import json
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from fake_sources import NumberedStream, NumberedTable, features_of, ids_of, loader_over
+
+from qloader import QuantumDataLoader
+
+SOURCES = {
+    "groups": lambda: NumberedTable([5, 0, 9, 3] * 5 + [12]),
+    "seeks": lambda: NumberedTable([97], seeks=True),
+    "stream": lambda: NumberedStream(97),
+}
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def two_epochs(loader):
+    return (batch for _ in range(2) for batch in loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*row groups")
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("buffer_bytes", [500, 2**20])
+@pytest.mark.parametrize(
+    "split", [{}, {"rank": 1, "world_size": 2}, {"rank": 0, "world_size": 2, "drop_last": True}]
+)
+def test_resume_from_every_step(kind, split, shuffle, buffer_bytes):
+    arguments = {"shuffle": shuffle, "buffer_bytes": buffer_bytes}
+    check_every_step(lambda: loader_over(SOURCES[kind](), batch_size=6, **split, **arguments))
+
+
+def test_resume_from_every_step_of_a_users_batches():
+    check_every_step(lambda: loader_over(NumberedStream(40, batched=True)))
+
+
+def check_every_step(make):
+    loader = make()
+    states, unbroken = [saved(loader)], []
+    for batch in two_epochs(loader):
+        unbroken.append(batch)
+        states.append(saved(loader))
+    epoch = len(unbroken) // 2
+    for step, state in enumerate(states[: epoch + 2]):
+        resumed = make()
+        resumed.load_state_dict(state)
+        assert saved(resumed) == state
+        rest = list(two_epochs(resumed) if step < epoch else resumed)
+        assert ids_of(rest) == ids_of(unbroken[step:])
+        pairs = zip(rest, unbroken[step:], strict=True)
+        assert all(torch.equal(a["state"], b["state"]) for a, b in pairs)
+
+
+@pytest.mark.parametrize(("shuffle", "most"), [(False, 1000), (True, 2000)])
+def test_resume_does_not_replay_the_epoch(shuffle, most):
+    tables = [NumberedTable([100] * 100) for _ in range(2)]
+    loader, resumed = (loader_over(t, shuffle=shuffle, buffer_bytes=24_000) for t in tables)
+    batches = iter(loader)
+    for _ in range(145):
+        next(batches)
+    resumed.load_state_dict(saved(loader))
+    assert ids_of(resumed) == ids_of(batches)
+    assert sum(tables[1].reads) <= most
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("steps", [3, 10])
+def test_set_epoch_keeps_a_position_in_its_own_epoch_only(kind, steps):
+    loader, same, later = (
+        loader_over(SOURCES[kind](), batch_size=10, shuffle=True) for _ in range(3)
+    )
+    loader.set_epoch(4)
+    batches = iter(loader)
+    for _ in range(steps):
+        next(batches)
+    for resumed, epoch in ((same, 4), (later, 5)):
+        resumed.load_state_dict(saved(loader))
+        resumed.set_epoch(epoch)
+    assert ids_of(same) == ids_of(batches)
+    assert ids_of(later) == ids_of(same) == ids_of(loader)
+
+
+def test_the_state_follows_the_newest_iterator():
+    loader = loader_over(NumberedTable([1000]), shuffle=True)
+    old = iter(loader)
+    next(old)
+    new = iter(loader)
+    for batches in (new, new, old, old):
+        next(batches)
+    resumed = loader_over(NumberedTable([1000]), shuffle=True)
+    early = iter(resumed)
+    resumed.load_state_dict(saved(loader))
+    assert ids_of(early) == ids_of(new)
+
+
+def test_the_state_is_the_same_on_every_rank():
+    states = []
+    for rank in range(3):
+        loader = loader_over(NumberedTable([400]), shuffle=True, rank=rank, world_size=3)
+        next(iter(loader))
+        states.append(saved(loader))
+    assert states[0] == states[1] == states[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("seed", 0, 1),
+        ("shuffle", False, True),
+        ("batch_size", 64, 32),
+        ("drop_last", False, True),
+        ("world_size", 1, 2),
+        ("buffer_bytes", 2**30, 2**20),
+    ],
+)
+def test_other_arguments_are_refused(name, before, after):
+    state = saved(loader_over(NumberedTable([10])))
+    with pytest.raises(ValueError, match=f"{name}: saved {before}, current {after}"):
+        loader_over(NumberedTable([10]), rank=0, **{name: after}).load_state_dict(state)
+
+
+def test_other_data_is_refused_but_moved_data_is_not(tmp_path):
+    def write(path, ids, group_rows=10):
+        table = pa.table({"x": list(features_of(ids)), "id": ids})
+        pq.write_table(table, path, row_group_size=group_rows)
+        return QuantumDataLoader(path, "angle", shuffle=True)
+
+    path = tmp_path / "a.parquet"
+    state = saved(write(path, range(50)))
+    (tmp_path / "moved").mkdir()
+    moved = shutil.copy(path, tmp_path / "moved")
+    QuantumDataLoader(moved, "angle", shuffle=True).load_state_dict(state)
+    for changed in ((range(51),), (range(1, 51),), (range(50), 25)):
+        with pytest.raises(ValueError, match=r"saved .*, current "):
+            write(path, *changed).load_state_dict(state)
+
+
+@pytest.mark.parametrize("change", [{"version": 99}, {"batch": -1}, {"batch": 3}, {"data": None}])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_damaged_state_is_refused(kind, change):
+    loader = loader_over(SOURCES[kind]())
+    with pytest.raises(ValueError, match=r"version|batch"):
+        loader.load_state_dict(saved(loader) | change)
+        list(loader)
