@@ -209,7 +209,8 @@ class QuantumDataLoader:
         if self._source.width:
             shown |= {"num_qubits": self.num_qubits, "engine": self.engine}
         shown |= {"device": str(encoding.default_device()), "dtype": encoding.dtype}
-        shown |= {"batch_size": self.batch_size, "shuffle": loading.order.shuffle}
+        if isinstance(self._source, Table) or not self._source.batched:
+            shown |= {"batch_size": self.batch_size, "shuffle": loading.order.shuffle}
         if loading.world_size is not None:
             shown |= {"rank": loading.rank, "world_size": loading.world_size}
         arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())

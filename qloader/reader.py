@@ -25,7 +25,8 @@ _STAGE_BYTES = 16 << 20
 _STAGE_BATCHES = 1024
 
 _MAX_DECODERS = 16
-_DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes
+_DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes, unless the table says more
+_BLOCKS_BYTES = 16 << 20  # the part of that in blocks
 _PARTS_TO_MIX = 4  # a window of fewer parts than this gives lopsided batches
 
 
@@ -180,7 +181,9 @@ def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, budg
     spans = spans.between(start, int(spans.rows.sum()))
     jobs = zip(start + spans.positions, spans, strict=True)
     lock = threading.Lock()
-    threads = min(pa.cpu_count(), _MAX_DECODERS, 2 + budget // _DECODER_BYTES)
+    each = max(_DECODER_BYTES, table.decoder_bytes + _BLOCKS_BYTES)
+    affordable = max((budget + 2 * _DECODER_BYTES) // each, 1)
+    threads = min(pa.cpu_count(), _MAX_DECODERS, affordable)
 
     def next_job() -> tuple[int, tuple[int, int, int]] | None:
         with lock:
