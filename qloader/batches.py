@@ -50,6 +50,8 @@ def from_pandas(frame: Any) -> dict[Hashable, Any]:
 
 def from_series(series: Any) -> Any:
     """Return a pandas column in Arrow, which knows all of pandas' missing values, if it fits."""
+    if series.dtype == object and len(series) and isinstance(series.array[0], np.ndarray):
+        return series.to_numpy(na_value=None)  # NumPy stacks these many times faster
     try:
         return pa.array(series)
     except (pa.ArrowException, OverflowError):

@@ -57,6 +57,13 @@ class Columns:
         """The columns that the transformer was fitted on, if they had names."""
         return list(getattr(self.transformer, "feature_names_in_", ()))
 
+    def narrow(self, columns: Mapping[Hashable, Any]) -> Mapping[Hashable, Any]:
+        """Drop what neither `features` nor `keep` names, as it need not be a column at all."""
+        if self.features is None or self.keep is None:
+            return columns
+        names = [*self.features, *self.keep]
+        return {n: columns[n] for n in names} if set(names) <= columns.keys() else columns
+
     def choose(
         self, columns: Mapping[Hashable, Values], named: bool
     ) -> tuple[list[Hashable], list[Hashable]]:

@@ -59,7 +59,7 @@ def _from_list(rows: list[Any]) -> Values:
         if isinstance(first, Tensor) and len({row.dtype for row in rows}) == 1:
             return as_values(torch.stack(rows))
         if isinstance(first, np.ndarray):
-            array = np.stack(rows)
+            array = np.array(rows)
         elif isinstance(first, list | tuple | int | float | np.number | np.bool_):
             array = pa.array(rows)
         else:

@@ -121,6 +121,8 @@ def test_npy_and_pt_hold_bare_arrays_and_tuples(tmp_path, order):
         assert_reads(tmp_path / "a.pt", label=1)
     torch.save(list(TENSORS["x"]), tmp_path / "a.pt")
     refusal(tmp_path / "a.pt", "rows or columns")
+    torch.save((TENSORS["x"], TENSORS["label"][1:]), tmp_path / "a.pt")
+    refusal(tmp_path / "a.pt", "a.pt: The columns differ")
 
 
 class Trap:
@@ -236,6 +238,13 @@ def test_damage_inside_a_file_is_named(tmp_path):
     data = bytearray(path.read_bytes())
     data[pq.read_metadata(path).row_group(1).column(0).dictionary_page_offset + 200] ^= 1
     path.write_bytes(data)
+    refusal(path, str(path), "corrupt")
+
+
+def test_corrupt_offsets_in_an_arrow_file_are_not_followed(tmp_path):
+    ipc(path := tmp_path / "a", pa.ipc.new_file)
+    offsets = np.int32([8, 12, 16]).tobytes()
+    path.write_bytes(path.read_bytes().replace(offsets, np.int32([8, 2**30, 16]).tobytes()))
     refusal(path, str(path), "corrupt")
 
 

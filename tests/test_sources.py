@@ -89,6 +89,17 @@ def test_tuples():
     assert_reads(frame.assign(label=IDS), features=range(4))
 
 
+def test_pandas_missing_values_are_nulls():
+    frame = pd.DataFrame({"x": [X[0], np.nan, None], "n": pd.array([1, None, 3], "Int64")})
+    refusal(frame, "row 1, column 'x'", "null", keep=[])
+    expected = [[*X[0], 1], [0] * 5, [0, 0, 0, 0, 3]]
+    assert read(frame, features=["x", "n"], fill_null=0)[0].tolist() == expected
+
+
+def test_what_is_not_asked_for_need_not_be_a_column():
+    assert_reads({"x": X, "label": IDS, "about": "iris"}, features="x", keep="label")
+
+
 def test_bare_arrays():
     for array in (X, np.asfortranarray(X), X.astype(">f8"), X.astype(object), X.tolist(), list(X)):
         assert read(array)[0].tolist() == X.tolist()
@@ -133,7 +144,8 @@ def test_the_layout_does_not_follow_what_a_data_set_makes_at_random():
 
 def test_what_is_not_a_source():
     refusal(datasets.DatasetDict(train=chunked(), test=chunked()), "['train', 'test']")
-    refusal(3, "Cannot read rows from a int")
+    refusal(3, "Cannot read rows from type int")
+    refusal(b"PAR1", "path or URL")
 
 
 VIEWS = {
@@ -258,6 +270,7 @@ def test_rows_that_default_collate_transposed_are_put_back():
     assert_reads(DataLoader(chunked(), batch_size=4))  # as many rows as features
     assert_reads(DataLoader(table().to_pylist(), 4, collate_fn=pa.Table.from_pylist))
     refusal(DataLoader(X.tolist(), 4), "4 separate numbers")
+    refusal(DataLoader(X, 4, collate_fn=list), "samples or columns")
 
 
 def saved(save):

@@ -56,9 +56,8 @@ class Table(Source):
 
     part_rows: np.ndarray  # int64: the rows in each part, such as a row group; may hold zeros
     seeks: bool  # whether `read` reaches `start` without decoding the part's earlier rows
-    stable: bool = (
-        True  # False where the user's code makes rows anew, so epochs must not share them
-    )
+    stable: bool = True  # False where the user's code makes rows anew, so none may be reused
+    decoder_bytes: int = 0  # what one `read` may hold besides its blocks, which limits threads
 
     @abstractmethod
     def read(self, part: int, start: int, stop: int) -> Iterator[Block]:

@@ -64,17 +64,18 @@ def _same_random_state(loader: DataLoader) -> Iterator[None]:
 
 def _as_batch(batch: Any, is_default: bool, columns: Columns) -> Any:
     if isinstance(batch, Mapping):
-        return {name: _rows_first(c) if is_default else c for name, c in batch.items()}
+        return {n: _rows_first(c) if is_default else c for n, c in columns.narrow(batch).items()}
     if not isinstance(batch, list) or not batch:
         return batch
-    if isinstance(batch[0], Mapping):
-        raise InputError(
-            "The DataLoader gives lists of samples. Use a collate_fn that stacks them."
-        )
-    if is_default and columns.features is None and _could_be_one_row(batch):
+    if columns.features is None and is_default and _could_be_one_row(batch):
         raise InputError(
             f"The DataLoader's samples are {len(batch)} separate numbers, which could be one row "
             "of features or several columns. Return a tensor for each sample, or pass features=0."
+        )
+    if columns.features is None and not is_default and _could_be_samples(batch):
+        raise InputError(
+            "The DataLoader gives lists whose items could be samples or columns. "
+            "Use a collate_fn that stacks the samples, or pass features=0 if they are columns."
         )
     return tuple(map(_rows_first, batch) if is_default else batch)
 
@@ -84,6 +85,10 @@ def _could_be_one_row(batch: list[Any]) -> bool:
         return False
     alike = len({column.dtype for column in batch}) == 1
     return len(batch) > 2 or (len(batch) == 2 and alike and batch[0].is_floating_point())
+
+
+def _could_be_samples(batch: list[Any]) -> bool:
+    return len({(type(item), getattr(item, "shape", None)) for item in batch}) == 1
 
 
 def _rows_first(column: Any) -> Any:

@@ -14,7 +14,7 @@ from qloader.sources.ipc import open_ipc
 from qloader.sources.parquet import ParquetStore
 from qloader.sources.paths import File, find_files
 from qloader.sources.remote import redact
-from qloader.sources.stores import Store, StoreTable
+from qloader.sources.stores import Store, StoreTable, located
 from qloader.sources.tensor_files import open_npy, open_pt
 
 _FORMATS = {
@@ -76,6 +76,9 @@ class FileStore(Store):
             for batch in self._store.head(names):
                 yield self._with_partition(batch, names)
 
+    def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
+        return self._store.held_bytes(names, row_bytes)
+
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
         return self._file.digest(self._windows) + repr(self._partition).encode()
 
@@ -91,7 +94,7 @@ def _open(file: File) -> Store:
     if advice and not file.magic.startswith(b"PAR1"):
         problem = f"this format is not read directly. Pass {advice[0].format(file.name)} instead"
     elif opener := next((f for magic, f in _FORMATS.items() if file.magic.startswith(magic)), None):
-        with file.reading():
+        with located(file.name, 0), file.reading():
             return opener(file)
     elif not file.size:
         problem = "the file is empty (0 bytes). Write it again, or remove it"

@@ -33,8 +33,16 @@ def open_ipc(file: File) -> Store:
 class MappedStore(ArrowStore):
     """A table whose buffers are a file's bytes."""
 
-    def pieces(self, start: int, stop: int, names: list[Hashable]) -> Iterator[pa.RecordBatch]:
-        return map(_validated, super().pieces(start, stop, names))
+    def __init__(self, table: pa.Table) -> None:
+        super().__init__(table)
+        self._sound: set[tuple[int, tuple[Hashable, ...]]] = set()
+
+    def chunk(self, index: int, names: list[Hashable]) -> pa.RecordBatch:
+        chunk = super().chunk(index, names)
+        if (key := (index, tuple(names))) not in self._sound:
+            _validate(chunk)
+            self._sound.add(key)
+        return chunk
 
 
 class PackedStore(Store):
@@ -61,14 +69,17 @@ class PackedStore(Store):
                 batch = select(pa.ipc.read_record_batch(self._messages[index], schema), names)
             else:
                 batch = reader.get_batch(index)
+            _validate(batch)
             for begin, end in steps(first, last, step):
-                yield _validated(batch.slice(begin, end - begin))
+                yield batch.slice(begin, end - begin)
+
+    def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
+        return row_bytes * max(self.groups or [0])
 
 
-def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _validate(batch: pa.RecordBatch) -> None:
     """Arrow trusts a file's offsets, and corrupt ones would point outside its memory."""
     batch.validate(full=True)
-    return batch
 
 
 # pyarrow shows neither where a batch lies nor whether it is compressed without unpacking it, so

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from io import IOBase
 from typing import Any
 
-import numpy as np
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from qloader.columns import Columns
@@ -14,7 +13,6 @@ from qloader.libraries import is_instance
 from qloader.sources.arrow_stream import open_arrow_stream
 from qloader.sources.base import Stream, Table
 from qloader.sources.dataloader import open_dataloader
-from qloader.sources.files import open_files
 from qloader.sources.huggingface import open_dataset, open_iterable
 from qloader.sources.memory import FRAMES, SERIES, ArrayStore, SubsetStore, frame_store
 from qloader.sources.samples import ListStore, SampleStore, open_samples, unwrap_subset
@@ -25,6 +23,8 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     """Open a source with the reader of its kind."""
     paths = source if isinstance(source, list | tuple) else [source]
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        from qloader.sources.files import open_files  # fsspec and the formats take time to import
+
         return open_files([os.fspath(path) for path in paths], columns)
     _refuse_lookalikes(source)
     base, indices = unwrap_subset(source)
@@ -41,7 +41,7 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     if isinstance(source, Iterable):
         return open_samples(source, columns)
     raise InputError(
-        f"Cannot read rows from a {type(source).__name__}. Pass a path or URL, a data set, "
+        f"Cannot read rows from type {type(source).__name__}. Pass a path or URL, a data set, "
         "a data frame, an array, or a tuple or dict of arrays."
     )
 
@@ -52,6 +52,8 @@ def _refuse_lookalikes(source: Any) -> None:
         raise InputError(
             f"The source holds the splits {splits}. Pass one, as in source[{[*splits, ''][0]!r}]."
         )
+    if isinstance(source, bytes | IOBase):
+        raise InputError("The source is an open file or its bytes. Pass its path or URL.")
     if is_instance(source, "polars.LazyFrame"):
         raise InputError("The source is a LazyFrame. Pass source.collect().")
     if isinstance(source, list | tuple) and not source:
@@ -67,7 +69,7 @@ def _store_of(source: Any, columns: Columns) -> Store | None:
     if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
         tensors = tuple(base.tensors)
         return ArrayStore(tensors) if indices is None else SubsetStore(tensors, indices)
-    is_array = isinstance(source, np.ndarray | Tensor) or hasattr(source, "tocsr")
+    is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")
     if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
         return ArrayStore(source, columns)
     if isinstance(source, list):

@@ -1,6 +1,6 @@
 """Data that is in memory, or mapped into it: arrays, tensors, data frames and Arrow tables."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from qloader.libraries import is_instance
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.stores import Store, steps
 from qloader.transformers import other_names_error
+from qloader.values import as_values
 
 FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
 SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray")
@@ -25,6 +26,8 @@ class ArrayStore(Store):
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
         columns = columns or Columns()
+        if isinstance(data, Mapping):
+            data = columns.narrow(data)
         features = columns.features or [0]
         sliceable = {
             name: _sliceable(column, columns.fitted_names if name in features else [])
@@ -64,12 +67,13 @@ class ArrowStore(Store):
         self.starts = np.cumsum([0, *map(len, self.chunks)])
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        for first, last in steps(start, stop, step):
-            yield from joined(list(self.pieces(first, last, names)))
+        for rows in steps(start, stop, step):
+            ranges = overlaps(self.starts, *rows)
+            yield from _joined([self.chunk(i, names)[first:last] for i, first, last in ranges])
 
-    def pieces(self, start: int, stop: int, names: list[Hashable]) -> Iterator[pa.RecordBatch]:
-        for index, first, last in overlaps(self.starts, start, stop):
-            yield select(self.chunks[index], names).slice(first, last - first)
+    def chunk(self, index: int, names: list[Hashable]) -> pa.RecordBatch:
+        """Return some columns of a chunk."""
+        return select(self.chunks[index], names)
 
 
 def frame_store(frame: Any) -> Store:
@@ -96,7 +100,7 @@ def select(batch: pa.RecordBatch, names: list[Hashable]) -> pa.RecordBatch:
     return batch.select([name for name in names if name in present])
 
 
-def joined(pieces: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+def _joined(pieces: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     """Join small pieces, whose copy costs less than converting each."""
     is_small = len(pieces) > 2 and pieces[1].nbytes < 2**19
     return [pa.concat_batches(pieces)] if is_small else pieces
@@ -112,6 +116,8 @@ def _sliceable(column: Any, fitted: list[str]) -> Any:
         if not set(fitted) <= named.keys():
             raise other_names_error(fitted, list(named))
         return np.stack([np.asarray(named[name]) for name in fitted or named], axis=1)
+    if isinstance(column, list | tuple | range):
+        return as_values(column)  # all at once, so that every row has a say in the type
     if hasattr(column, "tocsr"):
         return column.tocsr()
     if isinstance(column, torch.Tensor):

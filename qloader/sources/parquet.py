@@ -38,6 +38,8 @@ class ParquetStore(Store):
         groups = range(first, int(np.searchsorted(self._starts, stop)))
         leaves = [leaf for name in names for leaf in self._leaves.get(name, ())]
         step = min(step, self._most_rows(groups, leaves))
+        # Each column gets a buffer, and a request to a server is worth more bytes.
+        buffer_bytes = min(2**20, 2**24 // max(1, len(leaves))) * (1 if self._file.is_local else 4)
         row = int(self._starts[first])
         with self._file.open() as handle:
             reader = pq.ParquetReader()
@@ -45,7 +47,7 @@ class ParquetStore(Store):
             reader.open(
                 handle,
                 metadata=self._footer,
-                buffer_size=2**20 if self._file.is_local else 2**22,
+                buffer_size=buffer_bytes,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 arrow_extensions_enabled=True,
@@ -57,6 +59,10 @@ class ParquetStore(Store):
                 row += len(batch)
                 if row >= stop:
                     return
+
+    def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
+        # Each column has a page and a dictionary in hand, of up to about 1 MiB each.
+        return min(2 * 2**20 * len(names), 2 * row_bytes * max(self.groups or [0]))
 
     def _most_rows(self, groups: range, leaves: list[int]) -> int:
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from qloader.errors import InputError, QloaderError
 from qloader.sources.remote import RangeReader, redact, scrub
@@ -42,7 +44,7 @@ class File:
 
     @property
     def is_local(self) -> bool:
-        return "file" in self.filesystem.protocol
+        return isinstance(self.filesystem, LocalFileSystem)
 
     @cached_property
     def magic(self) -> bytes:
@@ -88,8 +90,6 @@ def find_files(paths: Sequence[str]) -> list[File]:
 
 
 def _expand(url: str) -> list[File]:
-    from fsspec.core import url_to_fs
-
     filesystem, path = url_to_fs(url)
     name = redact(url)
     if path.startswith(("http://", "https://")):  # no folders here, and "?" is not a wildcard
@@ -115,7 +115,7 @@ def _expand(url: str) -> list[File]:
     data = {match: size for match, size in found.items() if not _is_note(match)}
     if not found:
         raise InputError(f"{name}: no files match. Check the path.")
-    is_local = "file" in filesystem.protocol
+    is_local = isinstance(filesystem, LocalFileSystem)
     return [
         File(filesystem, match, size, match if is_local else _url(filesystem, match), root)
         for match, size in sorted((data or found).items())

@@ -38,6 +38,10 @@ class Store(ABC):
         """Yield rows from the start, a few at a time, before their size is known."""
         return self.read(0, self.rows, names, PROBE_ROWS)
 
+    def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
+        """What a `read` may hold besides its batches."""
+        return 0
+
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
         """Hash the rows: all of a small store, and samples from end to end of a large one."""
         size = min(self.rows, max(1, _SAMPLE_BYTES // row_bytes))
@@ -63,16 +67,18 @@ class StoreTable(Converted, Table):
         self._stores = [store for store in stores if store.rows] or stores[:1]
         self._starts = np.cumsum([0, *(store.rows for store in self._stores)])
         first, *others = self._stores
-        with _located(first, 0):
+        with located(first.file, 0):
             converter = Converter(columns, first.layout if first.rows else {}, self._head)
         schema = getattr(first.layout, "schema", None)
         for store in others:
             if schema is None or getattr(store.layout, "schema", None) != schema:
-                with _located(store, 0):
+                with located(store.file, 0):
                     converter.admit(store.layout)
         self.seeks = all(store.groups is None for store in self._stores)
         self.stable = all(store.stable for store in self._stores)
         super().__init__(name, converter, repeats=self.stable)
+        held = (store.held_bytes(converter.names, self.working_bytes) for store in self._stores)
+        self.decoder_bytes = max(held)
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
@@ -83,7 +89,7 @@ class StoreTable(Converted, Table):
         end = row + int(stop - start)
         batches = filter(row_count, store.read(row, end, self.converter.names, self.step))
         while row < end:
-            with _located(store, row):
+            with located(store.file, row):
                 if (batch := next(batches, None)) is None:
                     raise InputError(f"The data ends at row {row} of {store.rows}.")
                 block = self.converter.block(batch)
@@ -126,14 +132,15 @@ class StoreTable(Converted, Table):
 
 
 @contextmanager
-def _located(store: Store, first_row: int) -> Iterator[None]:
+def located(file: str | None, first_row: int) -> Iterator[None]:
+    """Name the file in errors about the data, and count their rows from the file's start."""
     try:
         yield
     except RowError as error:
         error.row += first_row
-        error.file = store.file
+        error.file = file
         raise
     except InputError as error:
-        if store.file is not None and not str(error).startswith(store.file):
-            error.args = (f"{store.file}: {error}",)
+        if file is not None and not str(error).startswith(file):
+            error.args = (f"{file}: {error}",)
         raise
