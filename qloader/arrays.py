@@ -126,7 +126,7 @@ class Numbers:
         if pa.types.is_decimal(values.type):
             # Arrow's direct cast can miss the nearest float64; its parser cannot.
             values = values.cast(pa.large_string()).cast(pa.float64())
-        return values.to_numpy(zero_copy_only=False)
+        return _to_numpy(values)
 
     def _from_objects(self, values: np.ndarray) -> np.ndarray:
         rows = []
@@ -212,10 +212,18 @@ def _plain(values: pa.Array) -> pa.Array:
     return values
 
 
+def _to_numpy(values: pa.Array) -> np.ndarray:
+    """View numbers that have no nulls. `to_numpy` would spend a quarter second importing pandas."""
+    if pa.types.is_boolean(values.type):  # stored as bits
+        return values.to_numpy(zero_copy_only=False)
+    dtype = np.dtype(values.type.to_pandas_dtype())
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
+
+
 def _list_lengths(values: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(values.type):
         return np.array([values.type.list_size])
-    return values.value_lengths().to_numpy()
+    return _to_numpy(values.value_lengths())
 
 
 def _axes(tensor_type: pa.FixedShapeTensorType) -> list[int]:

@@ -165,6 +165,7 @@ def test_folders_globs_and_lists(tmp_path):
     assert_reads([late, str(early)], np.r_[60:ROWS, :60])
     refusal(folder / "*.arrow", "no files match")
     refusal([], "empty list")
+    refusal(folder.glob("*.parquet"), "sorted(paths)")
 
 
 def test_linked_files_are_read(tmp_path):
@@ -309,7 +310,7 @@ def test_reading_parquet_imports_no_optional_library(tmp_path):
     script = (
         "import sys; from qloader.columns import Columns; from qloader.sources import open_source;"
         "next(open_source(sys.argv[1], Columns()).read(0, 0, 1));"
-        "assert not {'datasets', 'PIL', 'polars', 'sklearn'} & set(sys.modules)"
+        "assert not {'datasets', 'PIL', 'pandas', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, write(tmp_path / "a")], check=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from os import PathLike
 from threading import Lock
 from typing import Any
 
@@ -93,6 +94,8 @@ def unwrap_subset(dataset: Any) -> tuple[Any, np.ndarray | None]:
 
 def _collated(samples: Iterator[Any]) -> Iterator[Any]:
     row, group = 0, [snapshot(sample) for sample in islice(samples, 1)]
+    if any(isinstance(sample, str | PathLike) for sample in group):
+        raise InputError("The source gives text or paths in no set order. Pass sorted(paths).")
     size = _rows_like(group, _MOST_SAMPLES // 4)
     group += map(snapshot, islice(samples, min(size, PROBE_ROWS) - 1))
     while group:
