@@ -15,13 +15,13 @@ def check_rows(primitive: Primitive, x: Tensor) -> None:
     if isinstance(primitive, Normalize):
         good &= (low != 0) | (high != 0)
     elif isinstance(primitive, OneHot):
-        good &= is_digit(x, primitive.base).all(1)
+        good &= _is_digit(x, primitive.base).all(1)
     if not good.all():
         row = int(good.byte().argmin())
         raise _explain(primitive, row, x[row])
 
 
-def is_digit(x: Tensor, base: int) -> Tensor:
+def _is_digit(x: Tensor, base: int) -> Tensor:
     """Which values are whole numbers from 0 to base - 1."""
     x = x.double()  # a narrower type would round the bound
     return x == x.floor().clamp_(0, base - 1)
@@ -34,7 +34,7 @@ def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
         fill = ", or pass fill_null=0.0 when loading" if what == "NaN" else ""
         return RowError(row, f"feature {feature} is {what}. Clean the row{fill}.", feature)
     if isinstance(primitive, OneHot):
-        feature = int(is_digit(values, primitive.base).byte().argmin())
+        feature = int(_is_digit(values, primitive.base).byte().argmin())
         value = f"{float(values[feature]):.17g}"
         if primitive.digits > 1:
             return RowError(row, f"feature {feature} is {value}, but a bit is 0 or 1.", feature)

@@ -1,12 +1,15 @@
 """`encode` and `QuantumEncoder`: rows of features in, state vectors out."""
 
+from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from qloader.encoding import Encoding
-from qloader.methods import Method
+from qloader.encoding import Encoding, Plan
+from qloader.methods import Method, find_method
+from qloader.operators import describe, encode_op
 from qloader.rows import as_rows, as_tensor, to_device
 
 
@@ -21,8 +24,82 @@ def encode(
     bit_order: str | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Encode rows of features as a `(rows, 2**n)` tensor of state vectors."""
-    encoding = Encoding(method, num_qubits, dtype, device, engine, bit_order, validate)
-    x = as_rows(as_tensor(x), encoding.method == "basis")
-    x = x if device is None else to_device(x, encoding.default_device())
-    return encoding.plan(x.shape[1], x.device).run(x, validate)
+    """Encode rows of features as a `(rows, 2**n)` tensor of state vectors.
+
+    The result is differentiable in `x`, except for basis states.
+
+    Args:
+        x: A tensor, NumPy array, nested list or DLPack producer. The first axis is rows, and
+            further axes are flattened. A single axis is one row, or for `basis` one index per row.
+        method: "amplitude", "angle", "basis", "phase", "iqp", "iqp-z", or one of `qloader.presets`.
+        num_qubits: 1 to 30. It follows from the rows' width, except for `basis` and `iqp`.
+        dtype: `torch.complex64` or `torch.complex128`, whatever the type of `x`.
+        device: Where to encode. The default is where `x` lies.
+        engine: "cuda", "rocm", "tensor-core" or "torch". "auto" takes the fastest.
+        bit_order: "little" makes qubit k bit k of the index, and "big" bit n-1-k. The default is
+            "little", or a preset's framework's order.
+        validate: False skips the checks on values, and the wait for the GPU that they cost.
+
+    >>> encode([[3, 4], [0, 1]], "amplitude")
+    tensor([[0.6000+0.j, 0.8000+0.j],
+            [0.0000+0.j, 1.0000+0.j]])
+    """
+    x = as_rows(as_tensor(x), one_per_row=isinstance(method, str) and method.lower() == "basis")
+    if torch.compiler.is_compiling():
+        return _through_operator(x, method, num_qubits, dtype, device, engine, bit_order, validate)
+    settings = method, num_qubits, dtype, device, engine, bit_order
+    target = x.device if device is None else Encoding(method, device=device).default_device()
+    try:
+        plan = _plan(x.shape[1], target, *settings)
+    except TypeError:  # an argument that cannot be hashed is a wrong one: have it named
+        Encoding(*settings)
+        raise
+    if x.requires_grad and torch.is_grad_enabled():
+        return _through_operator(x, *settings, validate)
+    return plan.run(to_device(x.detach() if x.requires_grad else x, target), validate)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _plan(width: int, target: torch.device, *settings: Any) -> Plan:
+    return Encoding(*settings).plan(width, target)
+
+
+def _through_operator(
+    x: Tensor, method: str | Method, num_qubits: int | None, dtype: torch.dtype,
+    device: torch.device | str | int | None, engine: str, bit_order: str | None, validate: bool,
+) -> Tensor:  # fmt: skip
+    x = x if find_method(method).differentiable else x.detach()
+    count = None if num_qubits is None else int(num_qubits)
+    description = describe(method, count, dtype, None, engine, bit_order, bool(validate))
+    return encode_op(x if device is None else x.to(device), description)
+
+
+class QuantumEncoder(nn.Module):
+    """`encode` as a layer, with the same arguments. It has no parameters.
+
+    >>> model = nn.Sequential(nn.Linear(20, 3), QuantumEncoder("angle"))
+    >>> model(torch.ones(5, 20)).shape
+    torch.Size([5, 8])
+    """
+
+    def __init__(
+        self,
+        method: str | Method,
+        *,
+        num_qubits: int | None = None,
+        dtype: torch.dtype = torch.complex64,
+        device: torch.device | str | int | None = None,
+        engine: str = "auto",
+        bit_order: str | None = None,
+        validate: bool = True,
+    ) -> None:
+        super().__init__()
+        encoding = Encoding(method, num_qubits, dtype, device, engine, bit_order, validate)
+        self.settings = {field.name: getattr(encoding, field.name) for field in fields(encoding)}
+
+    def forward(self, x: Any) -> Tensor:
+        return encode(x, **self.settings)
+
+    def extra_repr(self) -> str:
+        given = {name: value for name, value in self.settings.items() if value is not None}
+        return ", ".join(f"{name}={value!r}" for name, value in given.items())

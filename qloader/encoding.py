@@ -1,6 +1,5 @@
 """From the user's settings to a plan: one primitive on one engine."""
 
-import operator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from qloader.checks import check_rows
 from qloader.engines import ENGINES, Writer, choose_engine
-from qloader.errors import InputError, suggest
+from qloader.errors import InputError, require_count, require_one_of
 from qloader.memory import empty_states
-from qloader.methods import MAX_QUBITS, Method, find_method
+from qloader.methods import Method, find_method, require_qubits
 from qloader.primitives import Primitive
 
 
@@ -64,12 +63,13 @@ class Encoding:
         if isinstance(self.method, str):
             object.__setattr__(self, "method", str(method))
         if self.num_qubits is not None:
-            object.__setattr__(self, "num_qubits", _qubit_count(self.num_qubits))
+            object.__setattr__(self, "num_qubits", require_count("num_qubits", self.num_qubits))
+            require_qubits(self.num_qubits)
         if self.device is not None:
             object.__setattr__(self, "device", _parse_device(self.device))
-        _require_one_of("dtype", self.dtype, (torch.complex64, torch.complex128))
-        _require_one_of("engine", self.engine, ("auto", *ENGINES))
-        _require_one_of("bit_order", self.bit_order, (None, "little", "big"))
+        require_one_of("dtype", self.dtype, (torch.complex64, torch.complex128))
+        require_one_of("engine", self.engine, ("auto", *ENGINES))
+        require_one_of("bit_order", self.bit_order, (None, "little", "big"))
 
     def default_device(self) -> torch.device:
         """The named device, else the current GPU, else the CPU."""
@@ -94,8 +94,7 @@ class Encoding:
 
     def plan(self, width: int, device: torch.device) -> Plan:
         primitive = self.lower(width)
-        if primitive.num_qubits > MAX_QUBITS:
-            raise _too_many_qubits(f"{self.method} on {width} features needs {width} qubits")
+        require_qubits(primitive.num_qubits)
         return make_plan(primitive, self.dtype, device, self.engine)
 
 
@@ -105,30 +104,8 @@ def make_plan(primitive: Primitive, dtype: torch.dtype, device: torch.device, en
     return Plan(primitive, dtype, device, chosen.name, chosen.prepare(primitive, dtype, device))
 
 
-def _qubit_count(value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise InputError(f"num_qubits is a whole number from 1 to {MAX_QUBITS}, not {value!r}.")
-    if value > MAX_QUBITS:
-        raise _too_many_qubits(f"num_qubits is {value}")
-    return operator.index(value)
-
-
-def _too_many_qubits(problem: str) -> InputError:
-    return InputError(
-        f"{problem}, but the limit is {MAX_QUBITS}. In angle, phase and IQP encodings each feature "
-        "takes a qubit, and each qubit doubles the state. Use method='amplitude', which fits 2^n "
-        "features in n qubits, or reduce the features with transform= (PCA, say)."
-    )
-
-
 def _parse_device(device: torch.device | str | int) -> torch.device:
     try:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError):
         raise InputError(f"device is 'cpu', 'cuda' or 'cuda:1', say, not {device!r}.") from None
-
-
-def _require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        hint = suggest(value, [choice for choice in choices if isinstance(choice, str)])
-        raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")

@@ -1,8 +1,10 @@
 """The errors that qloader raises. Each says what is wrong, where, and what to do."""
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class QloaderError(Exception):
@@ -49,3 +51,17 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     near = get_close_matches(str(word).casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
+
+
+def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        hint = suggest(value, [choice for choice in choices if isinstance(choice, str)])
+        raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")
+
+
+def require_count(name: str, value: object, most: float = math.inf) -> int:
+    """Return an argument that is a whole number from 1 to `most` as a plain `int`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        bound = "up" if most == math.inf else f"to {most}"
+        raise InputError(f"{name} is a whole number from 1 {bound}, not {value!r}.")
+    return int(value)

@@ -15,10 +15,20 @@ class Method(ABC):
     """A way to turn a row of features into a state. Subclasses are frozen dataclasses."""
 
     big_endian: ClassVar[bool] = False  # the bit order when the user names none
+    differentiable: ClassVar[bool] = True
+    __match_args__: ClassVar[tuple[str, ...]]
 
     @abstractmethod
     def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
         """Return the primitive for rows of `width` features, or raise if they do not fit."""
+
+    def arguments(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in self.__match_args__)
+
+    def settle(self, **values: object) -> None:
+        """Replace arguments by their checked, hashable forms."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     def qubit_per_feature(self, width: int, num_qubits: int | None) -> int:
         if num_qubits not in (None, width):
@@ -47,6 +57,8 @@ class Amplitude(Method):
 
 @dataclass(frozen=True)
 class Basis(Method):
+    differentiable = False
+
     def __str__(self) -> str:
         return "basis"
 
@@ -105,6 +117,16 @@ _NAMED = [
     Rotation("iqp-z", (0.5, 0.5), cosine=(0.5, -0.5), sine=(0.5j, -0.5j)),
 ]
 METHODS = {str(method): method for method in _NAMED}
+
+
+def require_qubits(n: int) -> None:
+    if n > MAX_QUBITS:
+        raise InputError(
+            f"This encoding needs {n} qubits, but the limit is {MAX_QUBITS}. In angle, phase and "
+            "IQP encodings each feature takes a qubit, and each qubit doubles the state. Use "
+            "method='amplitude', which fits 2^n features in n qubits, or reduce the features with "
+            "transform= (PCA, say)."
+        )
 
 
 def find_method(method: str | Method) -> Method:

@@ -1,6 +1,6 @@
 """The coefficients of a quadratic phase, from the features and back."""
 
-from functools import lru_cache
+from functools import cache
 from itertools import combinations
 
 import torch
@@ -30,15 +30,37 @@ def coefficients_backward(primitive: QuadraticPhase, x: Tensor, grad: Tensor) ->
     return result.index_add_(1, second, by_pair * centred[:, first])
 
 
-def term_qubits(n: int) -> list[tuple[int, int]]:
+def coefficient_matrix(primitive: QuadraticPhase, values: Tensor) -> Tensor:
+    """Coefficients as `(rows, n, n)` lower triangles: [k, m] multiplies the index's bits k and m."""
+    n = primitive.num_qubits
+    positions = term_positions(n, primitive.big_endian, values.device)
+    matrix = values.new_zeros(len(values), n * n)
+    return matrix.index_copy_(1, positions, values[:, : primitive.terms]).view(-1, n, n)
+
+
+@cache
+def term_positions(n: int, big_endian: bool, device: torch.device) -> Tensor:
+    """Where each coefficient lies in a flattened `coefficient_matrix`."""
+    bits = [(n - 1 - i, n - 1 - j) if big_endian else (j, i) for i, j in _term_qubits(n)]
+    return torch.tensor([k * n + m for k, m in bits], device=device)
+
+
+@cache
+def bit_table(bits: int, device: torch.device) -> Tensor:
+    """`(bits, 2**bits)` in float64: [k, b] is bit k of b."""
+    index = torch.arange(1 << bits, device="cpu")
+    return ((index >> index[:bits, None]) & 1).to(device, torch.float64)
+
+
+def _term_qubits(n: int) -> list[tuple[int, int]]:
     """The qubits of each coefficient, in order. A single names its qubit twice."""
     return [*((k, k) for k in range(n)), *combinations(range(n), 2)]
 
 
-@lru_cache(maxsize=64)
+@cache
 def _maps(couplings: Couplings, n: int, device: torch.device) -> tuple[Tensor, ...]:
     """The pairs' qubits, and the linear maps from features and their products to coefficients."""
-    column = {qubits: at for at, qubits in enumerate(term_qubits(n))}
+    column = {qubits: at for at, qubits in enumerate(_term_qubits(n))}
     shift = -0.5 if couplings.balanced else 0.0
     maps = torch.zeros(n + len(couplings.pairs), len(column) + 1, dtype=torch.float64, device="cpu")
     maps[:, -1] = shift

@@ -1,17 +1,18 @@
-"""The torch engine: the primitives as tensor operations, for the CPU and a GPU without Triton.
+"""The torch engine: the primitives as tensor operations, for the CPU and a GPU without Triton."""
 
-Sums and matrix products are in float64, which neither autocast nor TF32 touches.
-"""
-
-from functools import cache, lru_cache, partial
+from functools import cache, partial, reduce
+from math import sqrt
 
 import torch
 from torch import Tensor
 
-from qloader.checks import all_finite, is_digit
+from qloader.checks import all_finite
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
-from qloader.quadratic import coefficients, term_qubits
+from qloader.product import kron, qubits
+from qloader.quadratic import bit_table, coefficient_matrix, coefficients
+
+_CHUNK_BYTES = 4 << 20  # on the CPU, the states between two steps should stay in the cache
 
 
 class TorchEngine(Engine):
@@ -21,67 +22,131 @@ class TorchEngine(Engine):
         return None if device.type in ("cpu", "cuda") else f"{device} is not a CPU or a CUDA device"
 
     def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
+        chunk_bytes = _CHUNK_BYTES if device.type == "cpu" else 64 * _CHUNK_BYTES
+        rows = max(1, chunk_bytes // (dtype.itemsize << primitive.num_qubits))
         match primitive:
             case Normalize():
-                return _normalize
+                return partial(_in_chunks, _normalize, rows)
             case OneHot():
-                return partial(_one_hot, primitive)
-            case Product():
-                return partial(_product, primitive)
+                places = torch.tensor(primitive.place_values, device=device)
+                return partial(_one_hot, primitive.base, places)
+            case Product():  # its tables are small beside a large state
+                rows <<= max(0, primitive.num_qubits // 2 - 3)
+                return partial(_in_chunks, partial(_product, primitive), rows)
             case QuadraticPhase():
-                return partial(_quadratic, primitive)
+                return partial(_in_chunks, partial(_quadratic, primitive), rows)
 
     def hadamard(self, states: Tensor) -> Tensor:
-        n = states.shape[1].bit_length() - 1
-        return states.copy_(_hadamard(states.to(torch.complex128), n))
+        return _hadamard(states.to(_exact_dtype(states))).to(states.dtype)
+
+
+def _in_chunks(write: Writer, rows: int, x: Tensor, states: Tensor, validate: bool) -> bool:
+    if x.shape[0] <= rows:
+        return write(x, states, validate)
+    chunks = zip(x.split(rows), states.split(rows), strict=True)
+    return any([write(*chunk, validate) for chunk in chunks])  # noqa: C419 - write every chunk
 
 
 def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
-    x = x.double()
-    x = x / x.abs().amax(1, keepdim=True)
-    x = x / x.square().sum(1, keepdim=True).sqrt()
-    states[:, : x.shape[1]] = x
-    states[:, x.shape[1] :] = 0
-    return validate
+    if x.dtype != torch.float64:
+        x = x.to(states.dtype.to_real())
+    scale = _inverse_norm(x)
+    # Both ends of the range, and NaN, show in the distance between the norms and their inverses.
+    plain = x.is_cpu and torch.dist(scale, scale.reciprocal()).item() < 1e12
+    if not plain:
+        x = x / x.abs().amax(1, keepdim=True)
+        scale = _inverse_norm(x)
+    width = x.shape[1]
+    if width < states.shape[1]:
+        states[:, width:].zero_()
+        states = states[:, :width]
+    states.copy_(x * scale)
+    return validate and not plain
 
 
-def _one_hot(primitive: OneHot, x: Tensor, states: Tensor, validate: bool) -> bool:
-    index = (x.double() * x.new_tensor(primitive.place_values, dtype=torch.float64)).sum(1, True)
-    states.zero_().scatter_(1, index.long().clamp_(0, states.shape[1] - 1), 1)
-    return validate
+def _inverse_norm(x: Tensor) -> Tensor:
+    return (x * x).sum(1, keepdim=True).rsqrt_()  # `sum` adds in a cascade, and `norm` does not
+
+
+def _one_hot(base: int, places: Tensor, x: Tensor, states: Tensor, validate: bool) -> bool:
+    digits = x.long().clamp(0, base - 1)
+    index = digits if len(places) == 1 else (digits * places).sum(1, keepdim=True)
+    states.zero_().scatter_(1, index, 1)
+    return validate and not torch.equal(digits, x if x.dtype == digits.dtype else x.double())
 
 
 def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> bool:
-    angle = x.double()[..., None] * primitive.frequency
-    t = lambda v: torch.tensor(v, dtype=torch.complex128, device=x.device)
-    q = t(primitive.constant)
-    for m, (c, s) in enumerate(zip(primitive.cosines, primitive.sines), 1):
-        q = q + (m * angle).cos() * t(c) + (m * angle).sin() * t(s)
-    if primitive.big_endian:
-        q = q.flip(1)
-    r = q[:, 0]
-    for k in range(1, q.shape[1]):
-        r = (q[:, k, :, None] * r[:, None]).flatten(1)
-    states.copy_(r)
-    return validate
+    """The outer product of a table for the high bits and one for the low bits."""
+    factors = qubits(primitive, x.flip(1) if primitive.big_endian else x)
+    half = (primitive.num_qubits + 1) // 2
+    low, high = (kron(part).to(states.dtype) for part in factors.tensor_split([half], 1))
+    torch.mul(high.unsqueeze(2), low.unsqueeze(1), out=states.view(len(x), -1, 1 << half))
+    return validate and not all_finite(x)
 
 
 def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: bool) -> bool:
-    n = primitive.num_qubits
-    c = coefficients(primitive, x).double()
-    bits = (torch.arange(1 << n, device=x.device) >> torch.arange(n, device=x.device)[:, None]) & 1
-    bits = (bits.flip(0) if primitive.big_endian else bits).double()
-    theta = c[:, : primitive.terms] @ torch.stack([bits[i] * bits[j] for i, j in term_qubits(n)])
-    d = (1j * (theta + c[:, primitive.terms :].sum(1, True))).exp()
-    r = d * 2 ** (-n / 2)
-    for _ in range(primitive.repeats - 1):
-        r = _hadamard(r, n) * d
-    states.copy_(_hadamard(r, n) if primitive.closed else r)
-    return validate
+    dtype = _exact_dtype(states)
+    direct = dtype == states.dtype and not primitive.hadamard_layers
+    result = _phased(primitive, x, states if direct else torch.empty_like(states, dtype=dtype))
+    if primitive.repeats > 1:
+        diagonal = result * sqrt(states.shape[1])
+        for _ in range(primitive.repeats - 1):
+            result = _hadamard(result).mul_(diagonal)
+    states.copy_(_hadamard(result) if primitive.closed else result)
+    return validate and not all_finite(x)
 
 
-def _hadamard(r: Tensor, n: int) -> Tensor:
-    for _ in range(n):
-        a, b = r.view(len(r), -1, 2).unbind(2)
-        r = torch.cat([a + b, a - b], 1)
-    return r * 2 ** (-n / 2)
+def _phased(primitive: QuadraticPhase, x: Tensor, out: Tensor) -> Tensor:
+    """Write D·|+⟩ with few sines: each high bit doubles the rows of a (high, low) matrix."""
+    n, values = primitive.num_qubits, coefficients(primitive, x).double()
+    matrix, half = coefficient_matrix(primitive, values), (n + 1) // 2
+    low, high = bit_table(half, x.device), bit_table(n - half, x.device)
+    fields = matrix[:, :, :half] @ low  # what each bit adds, for each value of the low bits
+    own_low = (fields[:, :half] * low).sum(1, keepdim=True)
+    own_high = (matrix[:, half:, half:] @ high).mul_(high).sum(1).unsqueeze(2)
+    if primitive.couplings:
+        own_high += values[:, -1, None, None]
+    first, *factors = _cis(torch.cat([own_low, fields[:, half:]], 1), out.dtype).split(1, 1)
+    tile = out.view(len(x), -1, 1 << half)
+    torch.mul(first, 2 ** (-n / 2), out=tile[:, :1])
+    for k, factor in enumerate(factors):
+        torch.mul(tile[:, : 1 << k], factor, out=tile[:, 1 << k : 2 << k])
+    tile *= _cis(own_high, out.dtype)
+    return out
+
+
+def _cis(angles: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.complex(angles.cos().to(dtype.to_real()), angles.sin().to(dtype.to_real()))
+
+
+def _hadamard(states: Tensor) -> Tensor:
+    """Multiply by H a few bits at a time, to and fro between `states` and a second buffer."""
+    source = states.view(states.dtype.to_real())
+    target = torch.empty_like(source)
+    lowest, *others = _hadamard_factors(
+        states.shape[1].bit_length() - 1, source.dtype, source.device
+    )
+    run = len(lowest)
+    torch.mm(source.view(-1, run), lowest, out=target.view(-1, run))
+    for matrix in others:
+        source, target, shape = target, source, (-1, len(matrix), run)
+        stacked = source.view(shape)
+        torch.bmm(matrix.expand(len(stacked), -1, -1), stacked, out=target.view(shape))
+        run *= len(matrix)
+    return target.view(states.dtype)
+
+
+@cache
+def _hadamard_factors(n: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """The first also spans the real and imaginary parts, and carries the scale."""
+    gate = torch.tensor([[1, 1], [1, -1]], dtype=dtype, device=device)
+    count = -(-n // 4)
+    sizes = [(n + k) // count for k in range(count)]
+    first, *others = (reduce(torch.kron, [gate] * bits) for bits in sizes)
+    return [torch.kron(first, torch.eye(2, dtype=dtype, device=device)) * 2 ** (-n / 2), *others]
+
+
+def _exact_dtype(states: Tensor) -> torch.dtype:
+    """The states' own type, unless a global setting has cheapened float32 matrix products."""
+    backend = torch.backends.mkldnn if states.is_cpu else torch.backends.cuda
+    return states.dtype if backend.matmul.fp32_precision in ("none", "ieee") else torch.complex128

@@ -1,0 +1,103 @@
+"""Gradients of the primitives in closed form.
+
+With `grad` the gradient of a real loss for the states, that for a feature is
+Re Σ conj(grad)·∂ψ/∂x. Matrix products are in float64, which neither autocast nor TF32 touches.
+"""
+
+from dataclasses import replace
+from math import sqrt
+
+import torch
+from torch import Tensor
+
+from qloader.encoding import Plan, make_plan
+from qloader.engines import ENGINES
+from qloader.primitives import Normalize, Product, QuadraticPhase
+from qloader.product import kron, qubits
+from qloader.quadratic import bit_table, coefficients_backward, term_positions
+
+
+def features_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
+    result = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    match plan.primitive:
+        case Normalize() if len(x):
+            result.copy_(_normalize(x, grad))
+        case Product() as primitive if len(x):
+            result.copy_(_product(primitive, x, grad))
+        case QuadraticPhase() as primitive if len(x):
+            by_term = _moments(primitive, _phase_gradient(primitive, plan, x, grad))
+            result.copy_(coefficients_backward(primitive, x, by_term))
+    return result
+
+
+def _normalize(x: Tensor, grad: Tensor) -> Tensor:
+    """The part of `grad` at right angles to x, over ‖x‖."""
+    grad = grad.real[:, : x.shape[1]]
+    x = x.to(torch.promote_types(x.dtype, grad.dtype))
+    peak = x.abs().amax(1, keepdim=True)
+    scaled = x / peak
+    total = scaled.square().sum(1, keepdim=True)
+    along = (scaled * grad).sum(1, keepdim=True) / total
+    return torch.addcmul(grad, scaled, along, value=-1).mul_(total.rsqrt()).div_(peak)
+
+
+def _product(primitive: Product, x: Tensor, grad: Tensor) -> Tensor:
+    """Contract `grad` with the table of one half of the qubits, then with the other's slopes."""
+    rows, n = x.shape
+    x = x.flip(1) if primitive.big_endian else x
+    half = (n + 1) // 2
+    values = qubits(primitive, x).conj().to(grad.dtype).tensor_split([half], 1)
+    slopes = qubits(primitive, x, slopes=True).conj().to(grad.dtype).tensor_split([half], 1)
+    low, high = map(_tables, values, slopes)
+    tile = grad.reshape(rows, -1, 1 << half)
+    by_low = (tile * high[:, -1, :, None]).sum(1, keepdim=True)
+    by_high = (tile * low[:, -1:]).sum(2).unsqueeze(1)
+    result = torch.cat([(low[:, :-1] * by_low).sum(2), (high[:, :-1] * by_high).sum(2)], 1).real
+    return result.flip(1) if primitive.big_endian else result
+
+
+def _tables(values: Tensor, slopes: Tensor) -> Tensor:
+    """`(rows, m + 1, 2**m)`: the derivative of m qubits' product by each, then the product."""
+    m = values.shape[1]
+    swapped = torch.eye(m + 1, m, dtype=torch.bool, device=values.device).unsqueeze(2)
+    return kron(torch.where(swapped, slopes.unsqueeze(1), values.unsqueeze(1)))
+
+
+def _phase_gradient(primitive: QuadraticPhase, plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
+    """The gradient for each θ(b), by undoing the layers on the state and on `grad` together."""
+    hadamard = ENGINES[plan.engine].hadamard
+
+    def after(repeats: int) -> Tensor:
+        opened = replace(primitive, repeats=repeats, closed=False)
+        return make_plan(opened, plan.dtype, plan.device, plan.engine).run(x)
+
+    grad = grad.clone(memory_format=torch.contiguous_format).resolve_conj()
+    grad = hadamard(grad) if primitive.closed else grad
+    state = after(primitive.repeats)
+    total = _slope(state, grad)
+    if primitive.repeats > 1:
+        undo = after(1).conj() * sqrt(state.shape[1])
+        for _ in range(primitive.repeats - 1):
+            state, grad = hadamard(state.mul_(undo)), hadamard(grad.mul_(undo))
+            total += _slope(state, grad)
+    return total
+
+
+def _slope(state: Tensor, grad: Tensor) -> Tensor:
+    """Im(conj(state)·grad)."""
+    return (state.real * grad.imag).addcmul_(state.imag, grad.real, value=-1)
+
+
+def _moments(primitive: QuadraticPhase, weights: Tensor) -> Tensor:
+    """Σ_b weights(b)·b_i·b_j for each term, and last the plain sum."""
+    n, rows = primitive.num_qubits, len(weights)
+    half = (n + 1) // 2
+    low, high = bit_table(half, weights.device), bit_table(n - half, weights.device)
+    tile = weights.view(rows, -1, 1 << half).double()
+    by_low, by_high = tile.sum(1, keepdim=True), tile.sum(2).unsqueeze(1)
+    matrix = tile.new_zeros(rows, n, n)
+    matrix[:, :half, :half] = (low * by_low) @ low.T
+    matrix[:, half:, :half] = high @ (tile @ low.T)
+    matrix[:, half:, half:] = (high * by_high) @ high.T
+    positions = term_positions(n, primitive.big_endian, weights.device)
+    return torch.cat([matrix.flatten(1).index_select(1, positions), by_low.sum(2)], 1)
