@@ -21,7 +21,7 @@ from qloader.order import Order, whole_number
 from qloader.prefetch import Prefetcher
 from qloader.reader import Reader
 from qloader.sources import open_source
-from qloader.sources.base import Table
+from qloader.sources.base import Stream, Table
 from qloader.threads import Crew
 
 
@@ -101,7 +101,7 @@ class QuantumDataLoader:
         self._loading = Loading(order, rank, world_size)
         columns = Columns(features, keep, fill_null, transform)
         self._transform = columns.device_transform
-        self._source = open_source(source, columns)
+        self._source = self._open(source, columns)
         self._loading.check(self._source)
         self._reader = Reader(self._source)
         self._progress = progress
@@ -215,6 +215,9 @@ class QuantumDataLoader:
             shown |= {"rank": loading.rank, "world_size": loading.world_size}
         arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return f"QuantumDataLoader({self._source.name}, {arguments})"
+
+    def _open(self, source: Any, columns: Columns) -> Table | Stream:
+        return open_source(source, columns)
 
     def _order(self) -> Order:
         return self._loading.resolve(self._source)

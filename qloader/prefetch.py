@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from qloader.encoding import Encoding, Plan
-from qloader.errors import InputError, RowError
+from qloader.errors import RowError
 from qloader.lanes import Lanes
 from qloader.reader import Stage
 from qloader.sources.base import Source
 from qloader.threads import Ahead, Crew, label
+from qloader.transformers import apply_function, blame_function
 
 
 class _Chunk(NamedTuple):
@@ -91,20 +91,7 @@ class Prefetcher:
 
     def features(self, rows: Tensor) -> Tensor:
         """Apply the user's transform, if there is one."""
-        if self.transform is None:
-            return rows
-        with torch.no_grad(), label("qloader.transform"):
-            result = self.transform(rows)
-        if not isinstance(result, Tensor):
-            got = f"a {type(result).__name__}"
-        elif result.shape[:1] != rows.shape[:1] or result.is_complex():
-            got = f"a {result.dtype} tensor of shape {tuple(result.shape)}"
-        else:
-            return result.detach().unsqueeze(-1).flatten(1).to(self.lanes.device)
-        raise InputError(
-            f"transform was given {len(rows)} rows and returned {got}. "
-            "It must return a real tensor with one row for each."
-        )
+        return apply_function(self.transform, rows)
 
     def _uploads(self, stages: Iterator[Stage]) -> Iterator[list[_Chunk]]:
         for stage in stages:
@@ -151,7 +138,7 @@ class Prefetcher:
         except RowError as error:
             error.row = int(stage.source_rows()[error.row])
             if self.transform is not None:
-                error.problem, error.feature = f"after transform, {error.problem}", None
+                blame_function(error)
             self.source.locate(error)
             raise
 

@@ -1,12 +1,38 @@
-"""Run a fitted scikit-learn transformer on a block's features."""
+"""Run the user's `transform`: a fitted scikit-learn transformer, or a function of tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qloader.columns import Columns
 from qloader.errors import InputError, RowError
+from qloader.threads import label
+
+
+def apply_function(transform: Callable[[Tensor], Tensor] | None, rows: Tensor) -> Tensor:
+    """Return a function's `(rows, width)` output on the rows' device, if there is a function."""
+    if transform is None:
+        return rows
+    with torch.no_grad(), label("qloader.transform"):
+        result = transform(rows)
+    if not isinstance(result, Tensor):
+        got = f"a {type(result).__name__}"
+    elif result.shape[:1] != rows.shape[:1] or result.is_complex():
+        got = f"a {result.dtype} tensor of shape {tuple(result.shape)}"
+    else:
+        return result.detach().unsqueeze(-1).flatten(1).to(rows.device)
+    raise InputError(
+        f"transform was given {len(rows)} rows and returned {got}. "
+        "It must return a real tensor with one row for each."
+    )
+
+
+def blame_function(error: RowError) -> None:
+    """Say that an error is about a function's output, whose features are no column's."""
+    error.problem, error.feature = f"after transform, {error.problem}", None
 
 
 def apply_transformer(
@@ -18,7 +44,7 @@ def apply_transformer(
     try:
         output = columns.transformer.transform(table)
     except ValueError as error:  # not fitted, or fitted on something else
-        raise InputError(f"transform failed on the features of {names}: {error}") from error
+        raise InputError(f"transform failed on the features: {error}") from error
     output = np.asarray(output.toarray() if hasattr(output, "toarray") else output)
     if output.dtype.kind not in "biuf" or output.shape[:1] != (rows,):
         raise InputError(
