@@ -145,9 +145,8 @@ class Numbers:
     def _cast(self, array: np.ndarray) -> np.ndarray:
         if array.dtype == self.dtype:
             return array
-        if self.is_feature:
-            wider = np.result_type(number_type(array), self.dtype)
-            return array.astype(wider, copy=False)
+        if self.is_feature and np.can_cast(np.dtype(number_type(array)), self.dtype):
+            return array.astype(self.dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = array.astype(self.dtype)
             changed = ((cast.astype(array.dtype) != array) | (cast != array)) & (array == array)

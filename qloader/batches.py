@@ -12,6 +12,8 @@ from torch import Tensor
 from qloader.errors import InputError, RowError
 from qloader.libraries import is_instance
 
+FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
+
 
 def form_of(batch: Any) -> type | None:
     """Return `dict`, the type of tuple, or None for a bare array."""
@@ -89,6 +91,15 @@ def take_rows(batch: Any, start: int, stop: int) -> Any:
     if isinstance(batch, pa.RecordBatch | pa.Table):
         return batch.slice(start, stop - start)
     columns = {name: column[start:stop] for name, column in columns_of(batch).items()}
+    return in_form(form_of(batch), columns)
+
+
+def pick_rows(batch: Any, rows: np.ndarray) -> Any:
+    """Return a copy of the listed rows of a batch, in its form."""
+    columns = {
+        name: column.take(rows) if isinstance(column, pa.Array | pa.ChunkedArray) else column[rows]
+        for name, column in columns_of(batch).items()
+    }
     return in_form(form_of(batch), columns)
 
 

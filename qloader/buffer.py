@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qloader.sources.base import Block, Column
 from qloader.threads import Crew, Stopped, label
+from qloader.values import to_host
 
 # Makes the array that numbers are gathered into, from its shape and dtype.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
@@ -84,8 +85,9 @@ class Ring:
             self._freed.notify_all()
 
     def adopt(self, slots: Block) -> None:
-        """Take the slots of an earlier ring that held every position, in place of filling."""
-        self.slots, self.filled = slots, len(slots)
+        """Take slots that hold every position, in place of filling."""
+        assert self.stop is not None
+        self.slots, self.filled = slots, self.stop
 
     def _room(self, position: int) -> int:
         """How many consecutive slots are free from `position`, once any are."""
@@ -150,15 +152,14 @@ def _map(block: Block, change: Callable[[Column], Column]) -> Block:
 
 
 def _empty(like: Column, rows: int) -> Column:
-    shape = (rows, *like.shape[1:])
-    if isinstance(like, Tensor):
-        return like.new_empty(shape)
-    return np.empty(shape, like.dtype.newbyteorder("="))
+    like = _on_host(like[:0])
+    return np.empty((rows, *like.shape[1:]), like.dtype.newbyteorder("="))
 
 
 def _assign(slots: Column, start: int, column: Column) -> None:
-    target = slots[start : start + len(column)]
-    if isinstance(target, Tensor):
-        target.copy_(torch.as_tensor(column))
-    else:
-        np.copyto(target, column, casting="safe")
+    np.copyto(_on_host(slots)[start : start + len(column)], _on_host(column), casting="safe")
+
+
+def _on_host(column: Column) -> np.ndarray:
+    """The ring is far larger than what the loader may hold on a GPU."""
+    return to_host(column) if isinstance(column, Tensor) else column

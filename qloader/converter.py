@@ -164,6 +164,8 @@ class Converter:
         if kind_of(values) is Kind.IMAGE or holds_bytes(values):
             reader = Pixels.like_first(values, declared_mode(batch, name))
         elif dtype is not None and dtype.kind != "c":
+            if self.columns.device_transform is None and _are_python_numbers(batch, name, values):
+                dtype = np.dtype(np.float64)  # later rows may have fractions
             shape = row_shape(values)
             reader = None if shape is None else Numbers(shape, dtype, is_feature=True)
         elif describe(values) in ("null", "NoneType"):
@@ -246,6 +248,11 @@ class Converter:
         except RowError as error:
             error.column = self._label(name)
             raise
+
+
+def _are_python_numbers(batch: Any, name: Hashable, values: Values) -> bool:
+    """Whether a column's type was only inferred from the values that this batch has."""
+    return isinstance(values, pa.Array) and isinstance(columns_of(batch)[name], list)
 
 
 def _uniform_numbers(values: Values) -> Numbers | None:

@@ -162,12 +162,18 @@ class Reader:
         first_needed = grid.window_at(start).start if order.shuffle else start
         # One window is filled while the other is handed out.
         ring = Ring(crew, min(2 * window, rows), first_needed, rows)
+        source_rows = partial(spans.source_rows, table)
+        if table.resident:
+            ring.adopt(Block(np.empty((0, 0)), {}))  # the ring only counts positions
+            for cut in _cut_ring(ring, grid, order, epoch, start, lambda: total, source_rows):
+                block, slots = table.find(cut.source_rows())
+                yield cut._replace(block=block, slots=slots)
+            return
         if held := self._held.get(order):
             ring.adopt(held)
         else:
             _decode(table, spans, first_needed, ring, crew, order.buffer_bytes)
 
-        source_rows = partial(spans.source_rows, table)
         try:
             yield from _cut_ring(ring, grid, order, epoch, start, lambda: total, source_rows)
         finally:  # a pass that is cut short may still have decoded everything
@@ -178,8 +184,11 @@ class Reader:
 
 def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, budget: int) -> None:
     """Start threads that read the spans into the ring, from position `start`."""
-    spans = spans.between(start, int(spans.rows.sum()))
-    jobs = zip(start + spans.positions, spans, strict=True)
+    first = start
+    if table.rounds_by_block:  # read the whole span, for the blocks that an unbroken pass has
+        first = int(spans.positions[spans.positions <= start][-1])
+    spans = spans.between(first, int(spans.rows.sum()))
+    jobs = zip(first + spans.positions, spans, strict=True)
     lock = threading.Lock()
     each = max(_DECODER_BYTES, table.decoder_bytes + _BLOCKS_BYTES)
     affordable = max((budget + 2 * _DECODER_BYTES) // each, 1)
@@ -192,23 +201,25 @@ def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, budg
     def work() -> None:
         # Spans are taken in order, so the one that the pass waits for always has a thread.
         for position, span in iter(next_job, None):
-            blocks = _read_span(table, *span)
+            blocks = _read_span(table, *span, skip=start - int(position))
             if 2 * len(spans) <= threads:  # a spare core can copy while this one decodes
                 blocks = Ahead(crew, "qloader.decode", blocks)
-            ring.fill(int(position), blocks)
+            ring.fill(max(int(position), start), blocks)
 
     for _ in range(min(threads, len(spans))):
         crew.spawn("qloader.decode", work)
 
 
-def _read_span(table: Table, part: int, start: int, stop: int) -> Iterator[Block]:
-    """Read a span, and see that it has the rows that the table promised."""
+def _read_span(table: Table, part: int, start: int, stop: int, skip: int) -> Iterator[Block]:
+    """Read a span past its first `skip` rows, and see that it has the rows that were promised."""
     missing = stop - start
     for block in _decoded(partial(table.read, part, start, stop)):
         missing -= len(block)
         if missing < 0:
             break
-        yield block
+        if skip < len(block):
+            yield select(block, slice(skip, None)) if skip > 0 else block
+        skip -= len(block)
     if missing:
         raise InputError(
             f"Part {part} of {table.name} gave {stop - start - missing} rows in place of "

@@ -168,7 +168,7 @@ def describe(values: Values) -> str:
         return str(values.type)
     if holds_objects(values):
         row = first_present(values)
-        return f"{row.dtype} array" if hasattr(row, "ndim") else type(row).__name__
+        return f"{row.dtype} array" if hasattr(row, "dtype") else type(row).__name__
     dtype = "text" if isinstance(values, np.ndarray) and values.dtype.kind == "U" else values.dtype
     return f"{dtype}{list(values.shape[1:]) or ''}"
 

@@ -356,3 +356,110 @@ def test_a_data_set_on_the_gpu_goes_through_the_loader():
         assert np.concatenate(rows_of(QuantumDataLoader(source, "angle"))).tolist() == [
             *range(ROWS)
         ]
+
+
+WIDE = np.random.default_rng(1).uniform(0.1, 3, (ROWS, 128))
+
+
+def pairs_of(loader):
+    return [[column.cpu().tolist() for column in batch] for batch in loader]
+
+
+@pytest.mark.parametrize("buffer_bytes", [20_000, 2**30])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_wide_arrays_are_gathered_in_place_and_in_the_same_order(shuffle, buffer_bytes):
+    def loader(source):
+        options = {"batch_size": 7, "rank": 1, "world_size": 2, "buffer_bytes": buffer_bytes}
+        return QuantumDataLoader(source, "amplitude", shuffle=shuffle, **options)
+
+    backwards = TensorDataset(torch.tensor(WIDE[::-1].copy()), torch.tensor(IDS[::-1].copy()))
+    strided = (np.asfortranarray(WIDE), IDS)
+    assert not open_source(strided, Columns()).resident
+    expected = pairs_of(loader(strided))
+    for source in [(WIDE, IDS), Subset(backwards, range(-1, -ROWS - 1, -1))]:
+        assert open_source(source, Columns()).resident
+        broken, resumed = loader(source), loader(source)
+        found = pairs_of(islice(broken, 3))
+        resumed.load_state_dict(broken.state_dict())
+        assert found + pairs_of(resumed) == expected
+    assert np.shares_memory(open_source(WIDE, Columns()).find(np.arange(3))[0].features, WIDE)
+
+
+def test_columns_on_a_gpu_are_converted_a_stage_at_a_time(monkeypatch):
+    monkeypatch.setattr("qloader.sources.memory._is_on_gpu", torch.is_tensor)
+    data = {"a": torch.tensor(X[:, :3]), "b": X[:, 3], "label": IDS.tolist()}
+    loader = QuantumDataLoader(data, "angle", features=["a", "b"], shuffle=True, batch_size=8)
+    assert sorted(np.concatenate(rows_of(loader))) == list(range(ROWS))
+    data["label"][77] = None
+    with pytest.raises(ValueError, match="row 77, column 'label'"):
+        list(QuantumDataLoader(data, "angle", features=["a", "b"], shuffle=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill_null", [None, 0.0])
+def test_a_data_set_on_the_gpu_is_not_copied_there(fill_null):
+    x = torch.rand(2**18, 1024, device="cuda") + 0.1  # 1 GiB
+    data = TensorDataset(x, torch.arange(len(x), device="cuda"))
+    loader = QuantumDataLoader(
+        Subset(data, range(len(x))), "amplitude", shuffle=True, fill_null=fill_null
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for step, (states, rows) in enumerate(loader):
+        if step % 500 == 0:
+            assert torch.allclose(states.real, torch.nn.functional.normalize(x[rows]), atol=1e-6)
+    assert torch.cuda.max_memory_allocated() - before <= 2**29
+
+
+class ByPlace:
+    """A transformer whose last bits, like a matrix product's, follow a row's place in its block."""
+
+    def transform(self, rows):
+        return rows + 1e-12 * (np.arange(len(rows))[:, None] + len(rows))
+
+
+@pytest.mark.parametrize("kind", ["array", "parquet"])
+def test_a_transformer_resumes_to_the_last_bit(tmp_path, kind):
+    x = np.random.default_rng(0).random((1000, 2))
+    source = x if kind == "array" else write(tmp_path / "a", {"x": list(x)}, row_group_size=300)
+
+    def loader():
+        options = {"dtype": torch.complex128, "batch_size": 7, "buffer_bytes": 2**17}
+        return QuantumDataLoader(source, "angle", transform=ByPlace(), **options)
+
+    broken, resumed = loader(), loader()
+    batches = iter(broken)
+    list(islice(batches, 70))
+    resumed.load_state_dict(broken.state_dict())
+    torch.testing.assert_close(list(resumed), list(batches), rtol=0, atol=0)
+
+
+def test_rows_may_start_as_whole_numbers_and_go_on_as_fractions():
+    rows = [[1, 2]] * 400 + [[0.1, 1.5]] * 400
+    for source in (rows, iter(rows)):
+        states = torch.cat(list(QuantumDataLoader(source, "angle")))
+        assert_states(states, formula(np.array(rows), "angle", 2))
+    arrays = [np.float32([1, 2])] * 400 + [np.float64([0.1, 2])]
+    refusal(iter(arrays), "row 400", "0.1 does not fit float32")
+
+
+def test_a_frame_in_a_tuple():
+    from sklearn.compose import make_column_transformer
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame = pd.DataFrame({"a": X[:, 0], "kind": np.where(IDS % 2, "u", "v"), "id": IDS})
+    steps = make_column_transformer((OneHotEncoder(), ["kind"]), ("passthrough", ["a"])).fit(frame)
+    ((states, labels),) = QuantumDataLoader((frame, IDS), "angle", transform=steps, batch_size=ROWS)
+    assert_states(states, formula(steps.transform(frame), "angle", 3))
+    assert labels.tolist() == IDS.tolist()
+    refusal((frame[["a"]], IDS), "fitted on the columns", transform=steps)
+    refusal((frame, IDS), "Column 'kind' of the data frame")
+    refusal((X, frame[["a", "id"]]), "does not fit float64")
+
+
+def test_near_misses_are_told_what_to_pass():
+    refusal([X, IDS], "(X, y)")
+    refusal([table(), table()], "Concatenate")
+    refusal("", "path is empty")
+    refusal(Subset(tensors(), [0, ROWS]), f"row {ROWS} of a data set of {ROWS}")
+    assert_reads(Subset(chunked(), [1, -1]), [1, ROWS - 1])

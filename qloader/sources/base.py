@@ -58,10 +58,16 @@ class Table(Source):
     seeks: bool  # whether `read` reaches `start` without decoding the part's earlier rows
     stable: bool = True  # False where the user's code makes rows anew, so none may be reused
     decoder_bytes: int = 0  # what one `read` may hold besides its blocks, which limits threads
+    resident: bool = False  # whether rows come from `find`, as a copy in a buffer gains nothing
+    rounds_by_block: bool = False  # whether a row's last bits depend on where its block starts
 
     @abstractmethod
     def read(self, part: int, start: int, stop: int) -> Iterator[Block]:
         """Yield rows `start` to `stop` of a part, in blocks of a few MiB. Errors come located."""
+
+    def find(self, rows: np.ndarray) -> tuple[Block, np.ndarray]:
+        """Return a block that holds these rows of a `resident` table, and their places in it."""
+        raise NotImplementedError
 
 
 class Stream(Source):

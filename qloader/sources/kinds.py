@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from qloader.batches import FRAMES
 from qloader.columns import Columns
 from qloader.errors import InputError
 from qloader.libraries import is_instance
@@ -14,9 +15,9 @@ from qloader.sources.arrow_stream import open_arrow_stream
 from qloader.sources.base import Stream, Table
 from qloader.sources.dataloader import open_dataloader
 from qloader.sources.huggingface import open_dataset, open_iterable
-from qloader.sources.memory import FRAMES, SERIES, ArrayStore, SubsetStore, frame_store
+from qloader.sources.memory import SERIES, ArrayTable, frame_store
 from qloader.sources.samples import ListStore, SampleStore, open_samples, unwrap_subset
-from qloader.sources.stores import Store, StoreTable
+from qloader.sources.stores import StoreTable
 
 
 def open_any(source: Any, columns: Columns) -> Table | Stream:
@@ -34,14 +35,24 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
         return open_iterable(source, columns)
     if isinstance(source, DataLoader):
         return open_dataloader(source, columns)
-    if (store := _store_of(source, columns)) is not None:
-        return StoreTable(type(source).__name__, [store], columns)
+    name = type(source).__name__
+    # A subclass with its own __getitem__ may give something other than the tensors' rows.
+    if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
+        return ArrayTable(name, tuple(base.tensors), columns, indices)
+    if is_instance(source, *FRAMES):
+        return StoreTable(name, [frame_store(source)], columns)
+    is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")
+    if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
+        return ArrayTable(name, source, columns)
     if hasattr(source, "__arrow_c_stream__"):
         return open_arrow_stream(source, columns)
+    if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
+        store = ListStore(source) if isinstance(source, list) else SampleStore(source)
+        return StoreTable(name, [store], columns)
     if isinstance(source, Iterable):
         return open_samples(source, columns)
     raise InputError(
-        f"Cannot read rows from type {type(source).__name__}. Pass a path or URL, a data set, "
+        f"Cannot read rows from type {name}. Pass a path or URL, a data set, "
         "a data frame, an array, or a tuple or dict of arrays."
     )
 
@@ -58,21 +69,9 @@ def _refuse_lookalikes(source: Any) -> None:
         raise InputError("The source is a LazyFrame. Pass source.collect().")
     if isinstance(source, list | tuple) and not source:
         raise InputError("The source is an empty list. If it should hold files, check the pattern.")
-
-
-def _store_of(source: Any, columns: Columns) -> Store | None:
-    """Return a store for what can be read by range, or None."""
-    if is_instance(source, *FRAMES):
-        return frame_store(source)
-    base, indices = unwrap_subset(source)
-    # A subclass with its own __getitem__ may give something other than the tensors' rows.
-    if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
-        tensors = tuple(base.tensors)
-        return ArrayStore(tensors) if indices is None else SubsetStore(tensors, indices)
-    is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")
-    if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
-        return ArrayStore(source, columns)
-    if isinstance(source, list):
-        return ListStore(source)
-    is_stream = isinstance(source, IterableDataset) or hasattr(source, "__arrow_c_stream__")
-    return SampleStore(source) if hasattr(source, "__getitem__") and not is_stream else None
+    if isinstance(source, list) and len(source) == 2:
+        x, y = (getattr(item, "shape", ()) for item in source)
+        if x and x[:1] == y[:1] and x != y:
+            raise InputError("A list holds rows, but these look like columns. Pass (X, y).")
+    if isinstance(source, list) and is_instance(source[0], *FRAMES):
+        raise InputError("The source is a list of tables. Concatenate them into one.")

@@ -1,60 +1,95 @@
 """Data that is in memory, or mapped into it: arrays, tensors, data frames and Arrow tables."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
+from torch import Tensor
 
-from qloader.batches import columns_of, form_of, from_series, in_form, row_count, take_rows
+from qloader.arrays import renumbered
+from qloader.batches import (
+    FRAMES,
+    columns_of,
+    form_of,
+    from_series,
+    in_form,
+    pick_rows,
+    row_count,
+    take_rows,
+)
 from qloader.columns import Columns
+from qloader.errors import InputError
 from qloader.libraries import is_instance
+from qloader.sources.base import Block
 from qloader.sources.converted import PROBE_ROWS
-from qloader.sources.stores import Store, steps
+from qloader.sources.stores import Store, StoreTable, steps
 from qloader.transformers import other_names_error
-from qloader.values import as_values
+from qloader.values import as_values, describe, number_type
 
-FRAMES = ("pandas.DataFrame", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch")
 SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray")
+
+# To work out where a shuffled row lies costs about as much as to copy this into the buffer.
+_WIDE_ROW_BYTES = 512
 
 
 class ArrayStore(Store):
     """An array, or a tuple or dict of columns. Blocks are views of the user's memory."""
 
-    def __init__(self, data: Any, columns: Columns | None = None) -> None:
+    def __init__(self, data: Any, indices: np.ndarray | None = None) -> None:
+        """`indices` lists the rows of a `Subset`, which are copied as they are read."""
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
-        columns = columns or Columns()
-        if isinstance(data, Mapping):
-            data = columns.narrow(data)
-        features = columns.features or [0]
-        sliceable = {
-            name: _sliceable(column, columns.fitted_names if name in features else [])
-            for name, column in columns_of(data).items()
-        }
-        self._data = in_form(form_of(data), sliceable)
-        self.rows = row_count(self._data)
-        self.layout = take_rows(self._data, 0, PROBE_ROWS)
-
-    def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        return (take_rows(self._data, *rows) for rows in steps(start, stop, step))
-
-
-class SubsetStore(Store):
-    """A `Subset` of a `TensorDataset`, as `random_split` makes."""
-
-    def __init__(self, tensors: tuple[torch.Tensor, ...], indices: np.ndarray) -> None:
-        self._tensors, self._indices = tensors, torch.from_numpy(indices)
-        self.rows = len(self._indices)
+        sliceable = {name: _sliceable(column) for name, column in columns_of(data).items()}
+        self.data, self.indices = in_form(form_of(data), sliceable), indices
+        self.rows = row_count(self.data) if indices is None else len(indices)
         self.layout = self._take(0, PROBE_ROWS)
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         return (self._take(*rows) for rows in steps(start, stop, step))
 
-    def _take(self, start: int, stop: int) -> tuple[torch.Tensor, ...]:
-        indices = self._indices[start:stop]
-        return tuple(tensor.detach()[indices] for tensor in self._tensors)
+    def _take(self, start: int, stop: int) -> Any:
+        if self.indices is None:
+            return take_rows(self.data, start, stop)
+        return pick_rows(self.data, self.indices[start:stop])
+
+
+class ArrayTable(StoreTable):
+    """The user's own arrays. Wide rows, and any on a GPU, are gathered from where they lie."""
+
+    def __init__(
+        self, name: str, data: Any, columns: Columns, indices: np.ndarray | None = None
+    ) -> None:
+        form, fitted = form_of(data), columns.fitted_names
+        has_frame = isinstance(data, tuple) and is_instance(data[0], *FRAMES)
+        is_spread = has_frame and fitted and columns.features in (None, (0,))
+        if is_spread:  # the X of (X, y) goes to the transformer by name, text and all
+            named = _frame_columns(data[0])
+            if not set(fitted) <= named.keys():
+                raise other_names_error(fitted, list(named))
+            data = {name: named[name] for name in fitted} | dict(enumerate(data[1:], 1))
+            columns = replace(columns, features=None)
+        elif isinstance(data, Mapping):
+            data = columns.narrow(data)
+        self._arrays = ArrayStore(data, indices)
+        super().__init__(name, [self._arrays], columns)
+        if is_spread:
+            self.converter.form = form
+
+        used = [columns_of(self._arrays.data)[name] for name in self.converter.names]
+        is_as_stored = len(self.converter.features) == 1 and columns.fill_null is None
+        self._is_view = is_as_stored and all(map(_is_plain, used))
+        is_wide = self._is_view and self.row_bytes >= _WIDE_ROW_BYTES
+        self.resident = columns.transformer is None and (is_wide or any(map(_is_on_gpu, used)))
+
+    def find(self, rows: np.ndarray) -> tuple[Block, np.ndarray]:
+        data, indices = self._arrays.data, self._arrays.indices
+        places = rows if indices is None else indices[rows]
+        if self._is_view:
+            return self.converter.block(data), places
+        with renumbered(rows.__getitem__):
+            return self.converter.block(pick_rows(data, places)), np.arange(len(rows))
 
 
 class ArrowStore(Store):
@@ -106,20 +141,55 @@ def _joined(pieces: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
     return [pa.concat_batches(pieces)] if is_small else pieces
 
 
-def _sliceable(column: Any, fitted: list[str]) -> Any:
+def _sliceable(column: Any) -> Any:
     if is_instance(column, "pandas.Series", "pandas.Index"):
         return from_series(column)
     if is_instance(column, "polars.Series"):
         return pa.chunked_array(column)
-    if is_instance(column, *FRAMES):  # the X of (X, y)
-        named = columns_of(column if is_instance(column, "pandas.DataFrame") else pa.table(column))
-        if not set(fitted) <= named.keys():
-            raise other_names_error(fitted, list(named))
-        return np.stack([np.asarray(named[name]) for name in fitted or named], axis=1)
+    if is_instance(column, *FRAMES):
+        return _as_matrix(_frame_columns(column))
     if isinstance(column, list | tuple | range):
         return as_values(column)  # all at once, so that every row has a say in the type
     if hasattr(column, "tocsr"):
         return column.tocsr()
-    if isinstance(column, torch.Tensor):
+    if isinstance(column, Tensor):
         return column.detach().to_dense()
     return column
+
+
+def _frame_columns(frame: Any) -> Mapping[Hashable, Any]:
+    return columns_of(frame if is_instance(frame, "pandas.DataFrame") else pa.table(frame))
+
+
+def _as_matrix(columns: Mapping[Hashable, Any]) -> np.ndarray:
+    """Join the columns of a data frame that is an item of a tuple."""
+    for name, column in columns.items():
+        if number_type(values := as_values(column[:PROBE_ROWS])) is None:
+            raise InputError(
+                f"Column {name!r} of the data frame holds {describe(values)}, not numbers. "
+                "Drop it, or pass one data frame as the source and name its features."
+            )
+    arrays = [np.asarray(column) for column in columns.values()]
+    matrix = np.stack(arrays, axis=1)
+    for name, array, joined in zip(columns, arrays, matrix.T, strict=True):
+        is_widened = array.dtype.kind in "iu" and array.itemsize == 8 and joined.dtype.kind == "f"
+        if is_widened and (joined.astype(array.dtype) != array).any():
+            raise InputError(
+                f"Column {name!r} of the data frame does not fit {matrix.dtype}, the type of the "
+                "others. Make it an item of the tuple on its own."
+            )
+    return matrix
+
+
+def _is_on_gpu(column: Any) -> bool:
+    return isinstance(column, Tensor) and not column.is_cpu
+
+
+def _is_plain(column: Any) -> bool:
+    """Whether all of a column's rows can be viewed, and gathered from, with no copy of the rest."""
+    if isinstance(column, Tensor):
+        is_viewable = not column.is_cpu or column.itemsize == as_values(column[:0]).itemsize
+        return is_viewable and column.is_contiguous() and not column.is_conj()
+    # A subclass may be masked, or mapped from a disk that the decoding threads should wait for.
+    is_array = type(column) is np.ndarray and column.flags.c_contiguous and column.flags.aligned
+    return is_array and column.dtype.kind in "biuf" and column.dtype == number_type(column)

@@ -90,6 +90,8 @@ def find_files(paths: Sequence[str]) -> list[File]:
 
 
 def _expand(url: str) -> list[File]:
+    if not url:
+        raise InputError("The path is empty. For the current folder, pass '.'.")
     filesystem, path = url_to_fs(url)
     name = redact(url)
     if path.startswith(("http://", "https://")):  # no folders here, and "?" is not a wildcard

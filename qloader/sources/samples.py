@@ -88,7 +88,11 @@ def unwrap_subset(dataset: Any) -> tuple[Any, np.ndarray | None]:
     if type(dataset) is not Subset:
         return dataset, None
     base, outer = unwrap_subset(dataset.dataset)
-    indices = np.array(dataset.indices, np.int64)
+    rows = len(base if outer is None else outer)
+    indices = np.asarray(dataset.indices).astype(np.int64)
+    if len(outside := indices[(indices < -rows) | (indices >= rows)]):
+        raise InputError(f"The Subset takes row {outside[0]} of a data set of {rows} rows.")
+    indices[indices < 0] += rows
     return base, indices if outer is None else outer[indices]
 
 

@@ -75,6 +75,7 @@ class StoreTable(Converted, Table):
                 with located(store.file, 0):
                     converter.admit(store.layout)
         self.seeks = all(store.groups is None for store in self._stores)
+        self.rounds_by_block = columns.transformer is not None  # as matrix products do
         self.stable = all(store.stable for store in self._stores)
         super().__init__(name, converter, repeats=self.stable)
         held = (store.held_bytes(converter.names, self.working_bytes) for store in self._stores)
