@@ -3,6 +3,19 @@
 from qloader import presets
 from qloader.encoder import QuantumEncoder, encode
 from qloader.errors import QloaderError
+from qloader.fidelity import fidelity_kernel
+from qloader.integrations import QuantumCollator, QuantumDataset, QuantumMapper, as_states
 from qloader.loader import QuantumDataLoader
 
-__all__ = ["QloaderError", "QuantumDataLoader", "QuantumEncoder", "encode", "presets"]
+__all__ = [
+    "QloaderError",
+    "QuantumCollator",
+    "QuantumDataLoader",
+    "QuantumDataset",
+    "QuantumEncoder",
+    "QuantumMapper",
+    "as_states",
+    "encode",
+    "fidelity_kernel",
+    "presets",
+]

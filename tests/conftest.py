@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("engines", "formulas")
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 

@@ -22,7 +22,9 @@ def formula(x, method, n, bit_order=None):
     index = np.arange(2**n)
     if method == "amplitude":
         x = x / abs(x).max(1, keepdims=True)
-        return np.pad(x / np.linalg.norm(x, axis=1, keepdims=True), [(0, 0), (0, 2**n - x.shape[1])])
+        return np.pad(
+            x / np.linalg.norm(x, axis=1, keepdims=True), [(0, 0), (0, 2**n - x.shape[1])]
+        )
     if method == "basis":
         return (x.reshape(-1, 1) == index).astype(float)
     bits = [(index >> (n - 1 - k if bit_order == "big" else k)) & 1 == 1 for k in range(n)]

@@ -100,6 +100,7 @@ class Program:
         self._compiled: dict[tuple[torch.dtype, bool], list[CompiledKernel]] = {}
 
     def __call__(self, x: Tensor, states: Tensor, validate: bool) -> bool:
+        x = x.resolve_neg()  # kernels see memory, and not torch's lazy sign
         flag = _FLAG.cleared() if validate else None
         scratch = None
         if self._scratch:

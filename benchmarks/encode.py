@@ -1,0 +1,254 @@
+"""The public `encode` beside a plain fill of its output and the best of QDP's backends.
+
+    python benchmarks/encode.py --out encode.json
+    python benchmarks/encode.py --cases large small
+
+Times are median µs for a call and a sync, with the default settings, so with the checks on. Each
+result is checked first. On a GPU every case but `cpu` runs, and without one only that. The peer
+is `qumat-qdp`.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import qumat_qdp
+import torch
+from measure import DEVICE, ON_GPU, Result, at_least, at_most, median_us, parser, report
+from qumat_qdp import torch_ref, triton_amd
+from torch import Tensor
+
+from qloader import QloaderError, encode, presets
+from qloader.encoding import Encoding
+from qloader.engines import ENGINES
+
+METHODS = ["amplitude", "angle", "basis", "phase", "iqp-z", "iqp"]
+OUTPUT_BYTES = 512 << 20
+PEER_QUBITS = (8, 12, 16, 20, 24)
+triton_amd._is_rocm_runtime = lambda: True  # its Triton backend runs on NVIDIA too
+
+
+def features(method: Any, n: int, rows: int, width: int | None = None) -> Tensor:
+    if method == "basis":
+        return torch.randint(2**n, (rows, 1), device=DEVICE)
+    width = width or {"amplitude": 2**n, "iqp": n * (n + 1) // 2}.get(method, n)
+    x = torch.rand(rows, width, device=DEVICE)
+    return x.round() if isinstance(method, presets.BasisEmbedding) else x * 6 - 3
+
+
+def error(states: Tensor, x: Any, method: Any, **settings: Any) -> float:
+    """How far the last state is from the torch engine's in complex128."""
+    exact = encode(x[-1:], method, **settings | {"engine": "torch", "dtype": torch.complex128})
+    return exact.sub_(states[-1:]).norm().item()
+
+
+def timed(x: Any, method: Any, n: int, **settings: Any) -> Result:
+    settings["num_qubits"] = n
+    run = partial(encode, x, method, **settings)
+    states = run()
+    off = error(states, x, method, **settings)
+    assert off <= (2e-6 if states.dtype == torch.complex64 else 1e-12), (method, settings, off)
+    shape, dtype = states.shape, states.dtype
+    del states
+    return {
+        "method": str(method),
+        "n": n,
+        "rows": shape[0],
+        "error": off,
+        "us": median_us(run),
+        "fill_us": median_us(lambda: torch.empty(shape, dtype=dtype, device=DEVICE).fill_(1)),
+    }
+
+
+def in_fills(result: Result, target: float) -> Result:
+    return result | {"fills": at_most(result["us"] / result["fill_us"], target)}
+
+
+def fills_allowed(method: str, n: int, dtype: torch.dtype = torch.complex64) -> float:
+    if method == "iqp" and dtype == torch.complex128:
+        return 5 if n <= 12 else 9
+    if method == "iqp":
+        return 2.5 if n <= 16 else 5 if n <= 24 else 7
+    return (1.8 if n <= 14 else 2.2) if method == "amplitude" else 1.25
+
+
+def rows_for(n: int, dtype: torch.dtype = torch.complex64) -> int:
+    return OUTPUT_BYTES // dtype.itemsize >> n
+
+
+def peer_us(x: Tensor, method: str, n: int) -> Result:
+    """The best time of the backends that give the right states, from either precision of input."""
+    backends: dict[str, Callable[..., Any]] = {"torch": torch_ref.encode}
+    if ON_GPU:
+        backends["triton"] = triton_amd.TritonAmdEngine().encode
+    if ON_GPU and not torch.version.hip:
+        backends["native"] = qumat_qdp.QdpEngine().encode
+    times = {}
+    for name, backend in backends.items():
+        forms = [x, x.double()] if name == "native" else [x]
+        if method == "basis":
+            forms = [x, x.flatten()]
+        for form in forms:
+            try:
+                states = torch.from_dlpack(backend(form, n, method))
+            except (RuntimeError, ValueError, TypeError):  # a method, size or form that it lacks
+                continue
+            if error(states, x, method, num_qubits=n) < 1e-2:
+                del states
+                us = median_us(partial(backend, form, n, method))
+                times[us] = name
+    return {"peer": times[min(times)], "peer_us": min(times)} if times else {}
+
+
+def large(dtype: torch.dtype = torch.complex64) -> Iterator[Result]:
+    for method, n in product(METHODS, range(8, 27)):
+        if rows := rows_for(n, dtype):
+            x = features(method, n, rows)
+            result = in_fills(timed(x, method, n, dtype=dtype), fills_allowed(method, n, dtype))
+            has_peer = dtype == torch.complex64 and n in PEER_QUBITS
+            yield result | (peer_us(x, method, n) if has_peer else {})
+
+
+def narrow() -> Iterator[Result]:
+    for n, width in [(8, 10), (13, 100), (16, 784), (20, 784), (20, 20_000), (26, 150_528)]:
+        x = features("amplitude", n, rows_for(n), width)
+        yield in_fills(timed(x, "amplitude", n), 1.3) | {"width": width}
+
+
+def small() -> Iterator[Result]:
+    for method, n in product(METHODS, range(4, 13)):
+        result = timed(x := features(method, n, 64), method, n)
+        result["limit"] = at_most(result["us"], 65 if method == "iqp" else 50)
+        yield result | (peer_us(x, method, n) if n in PEER_QUBITS else {})
+
+
+def few_qubits() -> Iterator[Result]:
+    """Beside the time that a fill takes for as many bytes as are read and written."""
+    for method, n in product(METHODS, range(1, 8)):
+        rows = max(rows_for(n), 2_000_000)
+        result = timed(x := features(method, n, rows), method, n)
+        moved = result["fill_us"] * (1 + x.nbytes / (rows * 8 << n))
+        yield result | {"over_bytes": at_most(result["us"] / moved, 2)}
+
+
+def huge() -> Iterator[Result]:
+    for method, n in product(METHODS, (28, 30)):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] > 64 << n:  # the check takes several complex128 states
+            yield in_fills(timed(features(method, n, 1), method, n), fills_allowed(method, n))
+
+
+def embeddings() -> Iterator[Result]:
+    targets = {
+        presets.AngleEmbedding(): 1.25,
+        presets.BasisEmbedding(): 1.25,
+        presets.ZFeatureMap(): 1.25,
+        presets.IQPEmbedding(): 3,
+        presets.ZZFeatureMap(): 6,
+        presets.ZZFeatureMap(3, "linear"): 9,
+    }
+    for (preset, target), n in product(targets.items(), (8, 9, 12, 13, 16)):
+        yield in_fills(timed(features(preset, n, rows_for(n)), preset, n), target)
+
+
+def choice() -> Iterator[Result]:
+    """The automatic choice beside every engine that can run IQP, the one method with a choice."""
+    for dtype, n in product(
+        (torch.complex64, torch.complex128), (2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 20)
+    ):
+        for rows in (64, rows_for(n, dtype) // 2):
+            x, times = features("iqp", n, min(rows, rows_for(n, dtype))), {}
+            for engine in [name for name in ENGINES if name != "torch"]:
+                try:
+                    times[engine] = timed(x, "iqp", n, dtype=dtype, engine=engine)["us"]
+                except QloaderError:
+                    continue
+            auto = Encoding("iqp", n, dtype).plan(x.shape[1], x.device).engine
+            ratio = at_most(times[auto] / min(times.values()), 1.1)
+            case = {"dtype": str(dtype), "n": n, "rows": len(x), "auto": auto}
+            yield case | {"us": times, "over_fastest": ratio}
+
+
+def awkward() -> Iterator[Result]:
+    """Other forms of input beside float32 rows on the GPU, or host input beside its own copy."""
+    for method, n in product(("amplitude", "phase", "iqp"), (9, 17)):
+        x = features(method, n, rows_for(n) * 7 // 9, 2**n - 3 if method == "amplitude" else None)
+        host, plain = x.cpu(), timed(x, method, n)["us"]
+        forms = {
+            "float64": (x.double(), {}),
+            "uint8": (x.abs().add(1).byte(), {}),
+            "int64": (x.abs().add(1).long(), {}),
+            "every other": (x.repeat_interleave(2, 1)[:, ::2], {}),
+            "transposed": (x.T.contiguous().T, {}),
+            "big": (x, {"bit_order": "big"}),
+        }
+        ratios = {
+            name: timed(v, method, n, **more)["us"] / plain for name, (v, more) in forms.items()
+        }
+        copy = median_us(partial(host.to, DEVICE))
+        ratios["numpy"] = timed(host.numpy(), method, n, device=DEVICE)["us"] / (plain + copy)
+        yield {"method": method, "n": n, "rows": len(x), "us": plain, "over_plain": ratios}
+
+
+_FIRST_CALL = """
+import sys, time, torch, qloader
+method, n, width = sys.argv[1], *map(int, sys.argv[2:])
+x = torch.ones(2, width, device="cuda")
+began = time.perf_counter()
+qloader.encode(x, method, num_qubits=n)
+print(time.perf_counter() - began)
+"""
+
+
+def first_call() -> Iterator[Result]:
+    """In new processes, side by side, each with an empty kernel cache."""
+    cases = [("amplitude", 16, 2**16), ("phase", 16, 16), ("iqp", 12, 78), ("iqp", 28, 406)]
+    with tempfile.TemporaryDirectory() as folder:
+        children = [
+            subprocess.Popen(
+                [sys.executable, "-c", _FIRST_CALL, *map(str, case)],
+                env=os.environ | {"TRITON_CACHE_DIR": tempfile.mkdtemp(dir=folder)},
+                stdout=subprocess.PIPE,
+            )
+            for case in cases
+        ]
+        for (method, n, _), child in zip(cases, children, strict=True):
+            yield {"method": method, "n": n, "seconds": at_most(float(child.communicate()[0]), 5)}
+
+
+def cpu() -> Iterator[Result]:
+    """Beside QDP's torch code, which has no `phase`: that stands beside its `angle`."""
+    speedups = {"amplitude": 1, "angle": 15, "basis": 1, "phase": 15, "iqp-z": 15, "iqp": 4}
+    sizes = [(4, 64), (7, 64), (8, 64), (11, 64), (12, 64), (14, 64), (16, 16), (18, 8), (20, 4)]
+    for method, (n, rows) in product(METHODS, sizes):
+        result = timed(x := features(method, n, rows), method, n)
+        result |= peer_us(x, "angle" if method == "phase" else method, n)
+        if n < 12:
+            yield result | {"longer_us": at_most(result["us"] - result["peer_us"], 30)}
+        else:
+            yield result | {"speedup": at_least(result["peer_us"] / result["us"], speedups[method])}
+
+
+GPU_CASES: dict[str, Callable[[], Iterator[Result]]] = {
+    "large": large,
+    "complex128": partial(large, torch.complex128),
+    "narrow": narrow,
+    "small": small,
+    "few-qubits": few_qubits,
+    "presets": embeddings,
+    "choice": choice,
+    "awkward": awkward,
+    "huge": huge,
+    "first-call": first_call,
+}
+
+if __name__ == "__main__":
+    cases = GPU_CASES if ON_GPU else {"cpu": cpu}
+    options = parser(__doc__, cases).parse_args()
+    torch.manual_seed(0)
+    report(({"case": name} | row for name in options.cases for row in cases[name]()), options.out)

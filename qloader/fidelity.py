@@ -1,0 +1,112 @@
+"""`fidelity_kernel`: the squared overlaps between the states of two sets of rows."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qloader.checks import check_rows
+from qloader.encoder import encode
+from qloader.encoding import Encoding
+from qloader.errors import InputError, RowError, require_count
+from qloader.methods import Method, find_method, require_qubits
+from qloader.primitives import Normalize, OneHot, Primitive, Product
+from qloader.rows import as_rows, as_tensor
+
+_BLOCK_ROWS = 1024
+_BLOCK_AMPLITUDES = 1 << 23  # on each side of a block, unless one state has more
+_GROUP = 5  # the qubits of a product state that are multiplied out together
+
+
+def fidelity_kernel(
+    x: Any,
+    y: Any = None,
+    *,
+    method: str | Method,
+    num_qubits: int | None = None,
+    dtype: torch.dtype = torch.complex64,
+    device: torch.device | str | int | None = None,
+    engine: str = "auto",
+    bit_order: str | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """Return the real matrix K[i, j] = |⟨ψ(x_i)|ψ(y_j)⟩|², on the device of `x`.
+
+    `y` is `x` by default. The keywords are those of `encode`, except that the work is done on the
+    current GPU unless `device` says otherwise. Product encodings take any number of qubits.
+
+    >>> fidelity_kernel([[1, 0], [1, 1]], method="amplitude")
+    tensor([[1.0000, 0.5000],
+            [0.5000, 1.0000]])
+    """
+    encoding = Encoding(method, None, dtype, device, engine, bit_order, validate)
+    symmetric, one_per_row = y is None, encoding.method == "basis"
+    x = as_rows(as_tensor(x), one_per_row)
+    y = x if symmetric else as_rows(as_tensor(y), one_per_row)
+    if x.shape[1] != y.shape[1] or not x.shape[1]:
+        raise InputError(f"The rows of x have {x.shape[1]} features, and those of y {y.shape[1]}.")
+    count = None if num_qubits is None else require_count("num_qubits", num_qubits)
+    primitive = find_method(method).lower(x.shape[1], count, big_endian=False)
+    block, rows = _block_function(primitive, encoding)
+    if validate:
+        _check(primitive, "x", x)
+        _check(primitive, "y", y)
+
+    result = torch.empty(len(x), len(y), dtype=dtype.to_real(), device=x.device)
+    target = encoding.default_device()
+    for i in range(0, len(x), rows):
+        for j in range(i if symmetric else 0, len(y), rows):
+            left, right = slice(i, i + rows), slice(j, j + rows)
+            values = block(x[left].to(target), y[right].to(target))
+            if symmetric and i == j:
+                values = (values + values.T) / 2
+            result[left, right] = values = values.to(result.dtype)
+            if symmetric and i < j:
+                result[right, left] = values.T
+    return result
+
+
+def _block_function(
+    primitive: Primitive, encoding: Encoding
+) -> tuple[Callable[[Tensor, Tensor], Tensor], int]:
+    """How to find a block of the matrix, and how many rows it may have on each side."""
+    states = partial(encode, method=encoding.method, engine=encoding.engine, validate=False)
+    match primitive:
+        case OneHot():
+            require_qubits(primitive.num_qubits // primitive.digits)
+            return lambda x, y: (
+                torch.cdist(x.double(), y.double(), p=0) == 0
+            ).double(), _BLOCK_ROWS
+        case Product():
+            return partial(_by_groups, partial(states, dtype=torch.complex128)), _BLOCK_ROWS
+        case Normalize():  # padding changes no overlap
+            n = max(1, (primitive.width - 1).bit_length())
+        case _:
+            n = primitive.num_qubits
+    require_qubits(n)
+    states = partial(states, num_qubits=n, dtype=encoding.dtype)
+    return partial(_overlaps, states), min(max(_BLOCK_AMPLITUDES >> n, 1), _BLOCK_ROWS)
+
+
+def _by_groups(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """The overlap of two product states is the product of their parts' overlaps."""
+    return reduce(
+        torch.mul, map(partial(_overlaps, states), x.split(_GROUP, 1), y.split(_GROUP, 1))
+    )
+
+
+def _overlaps(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    # In complex128, since long float32 sums drift, and TF32 would shorten them further.
+    pieces = zip(*(states(rows).split(_BLOCK_AMPLITUDES, 1) for rows in (x, y)), strict=True)
+    inner = reduce(torch.add, (a.cdouble() @ b.cdouble().mH for a, b in pieces))
+    return inner.real.square() + inner.imag.square()
+
+
+def _check(primitive: Primitive, name: str, rows: Tensor) -> None:
+    try:
+        check_rows(primitive, rows)
+    except RowError as error:
+        error.file = name
+        raise

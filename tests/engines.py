@@ -1,0 +1,53 @@
+"""Which engines can be tested on this machine, and how to run one by name."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from qloader import encode
+from qloader.encoding import Plan
+from qloader.engines.kernels.launch import Program
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+if not ON_GPU:  # the interpreter runs them all
+    KERNEL_ENGINES, MATRIX_ENGINES = ["cuda", "rocm"], ["tensor-core"]
+elif torch.version.hip:
+    KERNEL_ENGINES, MATRIX_ENGINES = ["rocm"], []
+else:
+    KERNEL_ENGINES = ["cuda"]
+    MATRIX_ENGINES = ["tensor-core"] * (torch.cuda.get_device_capability() >= (8, 0))
+
+ENGINES = ["torch", *KERNEL_ENGINES]
+every_engine = pytest.mark.parametrize("engine", ENGINES)
+every_iqp_engine = pytest.mark.parametrize("engine", ENGINES + MATRIX_ENGINES)
+both_precisions = pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+
+
+def with_engines(methods):
+    """Each method with each engine that runs it."""
+    cases = [(m, e) for m in methods for e in ENGINES + MATRIX_ENGINES * (m == "iqp")]
+    return pytest.mark.parametrize(("method", "engine"), cases)
+
+
+def encode_on(engine, x, method, **arguments):
+    """`encode` into poisoned memory, seeing that the named engine's own code did the work."""
+
+    def poisoned(rows, n, dtype, device):
+        return torch.full((rows, 1 << n), complex(torch.nan, torch.nan), dtype=dtype, device=device)
+
+    with (
+        mock.patch("qloader.encoding.empty_states", poisoned),
+        mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run,
+        mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as call,
+    ):
+        states = encode(x, method, engine=engine, device=DEVICE, **arguments)
+    assert run.call_args.args[0].engine == engine
+    if engine == "torch":
+        assert not call.called
+    elif len(states):
+        chip = call.call_args.args[0].chip
+        assert (chip.amd, chip.matrix_units) == (engine == "rocm", engine != "cuda")
+    return states

@@ -1,0 +1,74 @@
+"""Every kernel compiles for NVIDIA's and AMD's chips, which takes no GPU, and fits them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+# The architecture, its threads per warp, and the shared memory that a block may have.
+CHIPS = {
+    "sm_75": (75, 32, 64 << 10),
+    "sm_80": (80, 32, 163 << 10),
+    "sm_86": (86, 32, 99 << 10),
+    "sm_89": (89, 32, 99 << 10),
+    "sm_90": (90, 32, 227 << 10),
+    "gfx942": ("gfx942", 64, 64 << 10),
+}
+
+
+def compile_kernels(name):
+    """Yield what each kernel's compiled code shows."""
+    from triton.backends.compiler import GPUTarget
+
+    from qloader import presets
+    from qloader.encoding import Encoding
+    from qloader.engines import kernels
+
+    arch, warp, _ = CHIPS[name]
+    amd = warp == 64
+    target = GPUTarget("hip" if amd else "cuda", arch, warp)
+    jobs = [("amplitude", 14, 2**14), ("amplitude", 16, 2**15), ("basis", 9, 1), ("phase", 14, 14)]
+    jobs += [("iqp", 8, 36), ("iqp", 24, 300), (presets.ZZFeatureMap(), 12, 12)]
+    for dtype in (torch.complex64, torch.complex128):
+        # As the engines choose: consumer cards and the T4 do without some or all matrix units.
+        matrix_units = arch != 75 and (dtype == torch.complex64 or arch not in (86, 89))
+        chip = kernels.Chip(dtype, amd, matrix_units)
+        for method, n, width in jobs:
+            for launch in kernels.launches(Encoding(method, n).lower(width), chip):
+                kernel = launch.compile(torch.float32, True, chip, target)
+                code = kernel.asm["amdgcn" if amd else "ptx"]
+                yield {
+                    "case": f"{method} {n} {dtype} {kernel.name}",
+                    "kernel": kernel.name,
+                    "wants_matrix": matrix_units
+                    and (kernel.name == "fold_kernel" or "H" in launch.constants.get("STEPS", "")),
+                    "has_matrix": bool(re.search(r"v_mfma|mma\.sync|wgmma\.mma_async", code)),
+                    "shared": kernel.metadata.shared,
+                    "spills": re.findall(
+                        r"(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", code
+                    ),
+                }
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", CHIPS)
+def test_every_kernel_compiles_and_fits(name):
+    # In a process of its own, since this one's kernels belong to the interpreter.
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, __file__, name], env=environment)
+    kernels = json.loads(output)
+    assert {kernel["kernel"] for kernel in kernels} >= {
+        f"{kind}_kernel" for kind in ("measure", "normalize", "one_hot", "product", "pass")
+    } | ({"fold_kernel"} if name != "sm_75" else set())
+    for kernel in kernels:
+        assert kernel["has_matrix"] == kernel["wants_matrix"], kernel["case"]
+        assert kernel["shared"] <= CHIPS[name][2], kernel["case"]
+        assert kernel["spills"] == (["0", "0"] if name == "gfx942" else []), kernel["case"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(compile_kernels(sys.argv[1]))))

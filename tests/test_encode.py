@@ -1,0 +1,194 @@
+"""What `encode` accepts and refuses, and which engine it chooses."""
+
+import pickle
+import warnings
+from decimal import Decimal
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from formulas import METHODS, assert_states, features, formula
+
+from qloader import QloaderError, QuantumEncoder, encode, engines, presets
+from qloader.primitives import Normalize, QuadraticPhase
+
+X = np.array([[0.1, 0.2, 0.3], [1e5 + 0.1, 5.0, 6.0]])
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def unaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "x",
+    [
+        X.tolist(),
+        tuple(X),
+        [torch.tensor(row) for row in X],
+        X.reshape(2, 3, 1),
+        X.astype(">f8"),
+        X.astype(np.longdouble),
+        X[::-1].copy()[::-1],
+        read_only(X),
+        unaligned(X),
+        np.ma.array(X),
+        [[Decimal(value) for value in row] for row in X],
+        pd.DataFrame(X),
+        pd.Series(list(X)),
+        torch.tensor(X).to_sparse(),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_forms_of_input_keep_float64_precision(x):
+    assert_states(encode(x, "phase"), formula(X, "phase", 3))
+
+
+def test_a_dlpack_producer():
+    class Producer:
+        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+
+    assert_states(encode(Producer(), "angle"), formula(X, "angle", 3))
+    assert_states(encode(pa.array(X[0]), "angle"), formula(X[:1], "angle", 3))
+
+
+def test_float8_features():
+    x = torch.tensor([[0.5, 2.0]]).to(torch.float8_e4m3fn)
+    assert_states(encode(x, "angle"), formula([[0.5, 2.0]], "angle", 2))
+
+
+def test_one_axis_is_one_row_except_for_basis():
+    assert encode([1, 2, 3], "angle").shape == (1, 8)
+    assert encode([1, 2, 3], "Basis", num_qubits=2).shape == (3, 4)
+    assert encode(1, "basis", num_qubits=2).shape == (1, 4)
+    assert encode([], "basis", num_qubits=2).shape == (0, 4)
+
+
+def test_a_basis_index_beyond_float32s_whole_numbers():
+    states = encode([2**24 + 1], "basis", num_qubits=25)
+    assert states.nonzero().tolist() == [[0, 2**24 + 1]]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_many_rows_on_the_cpu_go_in_chunks(method):
+    x = features(method, 6, 20_001)
+    assert_states(encode(x, method, num_qubits=6), formula(x, method, 6))
+
+
+@pytest.mark.parametrize(("given", "meant"), [("Phase", "phase"), ("iqp_z", "iqp-z")])
+def test_other_spellings_of_a_method(given, meant):
+    assert torch.equal(encode(X, given), encode(X, meant))
+
+
+@pytest.mark.parametrize(
+    ("x", "method", "arguments", "message"),
+    [
+        (X, "phaze", {}, "Did you mean 'phase'"),
+        (X, ["phase"], {}, "Unknown method"),
+        (X, presets.ZFeatureMap, {}, r"write ZFeatureMap\(\)"),
+        (X, "phase", {"num_qubits": 64}, "each feature takes a qubit.*amplitude.*transform"),
+        (np.ones((1, 784)), "phase", {}, "784 qubits.*each feature takes a qubit.*amplitude"),
+        (X, "phase", {"num_qubits": 0}, "whole number"),
+        (X, "phase", {"num_qubits": 3.0}, "whole number"),
+        (X, "phase", {"num_qubits": 4}, "3 features and num_qubits is 4"),
+        (X, "amplitude", {"num_qubits": 1}, "3 features do not fit the 2 amplitudes"),
+        (np.ones(12), "iqp", {"num_qubits": 12}, "take 78 features.*IQPEmbedding.*ZZFeatureMap"),
+        (np.ones(12), "iqp", {}, "needs num_qubits.*take 78 features.*IQPEmbedding"),
+        ([1], "basis", {}, "needs num_qubits"),
+        (X, "basis", {"num_qubits": 3}, "one index per row.*BasisEmbedding"),
+        (X, "phase", {"dtype": torch.float32}, "dtype is one of"),
+        (X, "phase", {"engine": "tensorcore"}, "Did you mean 'tensor-core'"),
+        (X, "phase", {"engine": "tensor-core"}, "cannot run this job: it runs Hadamard layers"),
+        (X, "phase", {"bit_order": "msb"}, "bit_order is one of"),
+        (X, "phase", {"device": "gpu"}, "device is 'cpu', 'cuda'"),
+        (X, "phase", {"device": "cuda:99"}, "torch sees"),
+        (X, "phase", {"device": "meta"}, "not a CPU or a CUDA device"),
+        (X * 1j, "phase", {}, "real numbers, but these are torch.complex128"),
+        ([["1", "2"]], "phase", {}, "holds text"),
+        ([[1, {}]], "phase", {}, "holds object"),
+        ([[1, 2, 3], [1, 2, 3, 4, 5]], "amplitude", {}, r"row 1: its shape is \(5,\)"),
+        ([[1, 2], [3, None]], "angle", {}, "row 1: feature 1 is NaN"),
+        (np.ma.masked_equal([[1, 2]], 2), "angle", {}, "row 0: feature 1 is NaN"),
+        ([[]], "angle", {}, "no features"),
+    ],
+)
+def test_refusals_say_what_is_wrong(x, method, arguments, message):
+    with pytest.raises(QloaderError, match=message) as raised:
+        encode(x, method, **arguments)
+    assert isinstance(raised.value, ValueError)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_batch_larger_than_memory(device):
+    message = r"need 8,589,934,592,000 bytes, but .* has [\d,]+ bytes free.*fits is \d+"
+    with pytest.raises(QloaderError, match=message):
+        encode(np.ones((4000, 28)), "angle", device=device)
+
+
+def test_the_module_is_encode():
+    module = pickle.loads(pickle.dumps(QuantumEncoder("IQP_Z", bit_order="big")))
+    assert_states(module.float()(X), formula(X, "iqp-z", 3, "big"))
+    assert "method='iqp-z'" in repr(module) and not module.state_dict()
+
+
+def chosen(primitive, dtype=torch.complex64, capability=(9, 0), hip=None, name="auto"):
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=capability),
+        mock.patch("torch.version.hip", hip),
+    ):
+        return engines.choose_engine(name, primitive, dtype, torch.device("cuda", 0)).name
+
+
+IQP = QuadraticPhase(12, big_endian=False, closed=True)
+
+
+def test_the_choice_of_engine():
+    assert chosen(Normalize(3, 8)) == "cuda"
+    assert chosen(IQP) == chosen(IQP, torch.complex128) == "tensor-core"
+    assert chosen(IQP, capability=(8, 9)) == "tensor-core"
+    assert chosen(IQP, torch.complex128, capability=(8, 9)) == "cuda"
+    assert chosen(IQP, capability=(7, 5)) == "cuda"
+    assert chosen(IQP, hip="7.0") == chosen(Normalize(3, 8), hip="7.0") == "rocm"
+    assert engines.choose_engine("auto", IQP, torch.complex64, torch.device("cpu")).name == "torch"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "rocm"}, "needs an AMD GPU"),
+        ({"name": "cuda", "hip": "7.0"}, "needs an NVIDIA GPU"),
+        ({"name": "tensor-core", "capability": (7, 5)}, r"compute capability 8\.0"),
+    ],
+)
+def test_a_named_engine_that_cannot_run_raises(arguments, message):
+    with pytest.raises(QloaderError, match=message):
+        chosen(IQP, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("missing", "reason"),
+    [("qloader.engines.gpu.find_spec", "Triton is not installed"), ("shutil.which", "C compiler")],
+)
+def test_a_gpu_without_triton_warns_once(missing, reason):
+    with mock.patch(missing, return_value=None), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert chosen(IQP) == chosen(Normalize(3, 8)) == "torch"
+    assert [reason in str(warning.message) for warning in seen] == [True]
+
+
+def test_a_kernels_failure_is_not_swallowed():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    engine = "rocm" if torch.version.hip else "cuda"
+    broken = mock.patch("qloader.engines.kernels.Program.__call__", side_effect=OSError("broken"))
+    with broken, pytest.raises(OSError, match="broken"):
+        encode(X, "angle", engine=engine, device=device)

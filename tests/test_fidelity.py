@@ -1,0 +1,76 @@
+"""`fidelity_kernel` against the formulas and Qiskit, and as an SVM's kernel."""
+
+import numpy as np
+import pytest
+import torch
+from formulas import METHODS, features, formula
+from qiskit.circuit.library import z_feature_map, zz_feature_map
+from sklearn.datasets import load_wine
+from sklearn.preprocessing import minmax_scale
+from sklearn.svm import SVC
+
+from qloader import QloaderError, fidelity, fidelity_kernel, presets
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.complex64, 2e-6), (torch.complex128, 1e-12)])
+@pytest.mark.parametrize("amplitudes", [2**23, 2**10, 2**5])
+def test_blocks_match_the_formula(method, dtype, atol, amplitudes, monkeypatch):
+    monkeypatch.setattr(fidelity, "_BLOCK_ROWS", 10)
+    monkeypatch.setattr(fidelity, "_BLOCK_AMPLITUDES", amplitudes)
+    x, y = features(method, 7, 13, size=0.5), features(method, 7, 11, size=0.5, seed=1)
+    a, b = formula(x, method, 7), formula(y, method, 7)
+    across = fidelity_kernel(x, y, method=method, num_qubits=7, dtype=dtype)
+    within = fidelity_kernel(x, method=method, num_qubits=7, dtype=dtype)
+    assert across.dtype == dtype.to_real() and across.is_cpu
+    np.testing.assert_allclose(across, abs(a @ b.conj().T) ** 2, rtol=0, atol=atol)
+    np.testing.assert_allclose(within, abs(a @ a.conj().T) ** 2, rtol=0, atol=atol)
+    assert torch.equal(within, within.T)
+
+
+@pytest.mark.parametrize(
+    ("preset", "circuit"),
+    [(presets.ZZFeatureMap, zz_feature_map), (presets.ZFeatureMap, z_feature_map)],
+)
+def test_qiskits_kernel(preset, circuit):
+    kernels = pytest.importorskip("qiskit_machine_learning.kernels")
+    x, y = features("angle", 6, 9, size=0.3), features("angle", 6, 4, size=0.3, seed=1)
+    expected = kernels.FidelityStatevectorKernel(feature_map=circuit(6)).evaluate(x, y)
+    np.testing.assert_allclose(fidelity_kernel(x, y, method=preset()), expected, atol=2e-6)
+
+
+def test_product_encodings_have_no_limit_on_qubits():
+    x = features("angle", 784, 4, size=0.05)
+    expected = np.prod(np.cos(x[:, None] - x) ** 2, axis=2)
+    np.testing.assert_allclose(fidelity_kernel(x, method="angle", num_qubits=784), expected, 1e-6)
+    bits = np.eye(100)[[0, 99, 0]]
+    same = fidelity_kernel(bits, method=presets.BasisEmbedding())
+    assert same.tolist() == [[1, 0, 1], [0, 1, 0], [1, 0, 1]]
+
+
+def test_it_feeds_an_svm():
+    x, labels = load_wine(return_X_y=True)
+    x = minmax_scale(x, (0, 1.5))
+    svm = SVC(kernel="precomputed").fit(fidelity_kernel(x[::2], method="phase"), labels[::2])
+    assert svm.score(fidelity_kernel(x[1::2], x[::2], method="phase"), labels[1::2]) > 0.9
+
+
+@pytest.mark.parametrize("method", ["amplitude", "angle", presets.ZZFeatureMap()], ids=str)
+def test_it_is_differentiable(method):
+    x = torch.tensor(features("angle", 6, 3, size=0.3), requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda x: fidelity_kernel(x, method=method, dtype=torch.complex128), x, nondet_tol=1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "method", "message"),
+    [
+        ([[1, 2]], [[1, 2, 3]], "angle", "x have 2 features, and those of y 3"),
+        ([[1, 2]], [[1, 2], [3, np.nan]], "angle", "y, row 1: feature 1 is NaN"),
+        (np.ones((2, 31)), None, presets.ZZFeatureMap(), "31 qubits"),
+    ],
+)
+def test_refusals(x, y, method, message):
+    with pytest.raises(QloaderError, match=message):
+        fidelity_kernel(x, y, method=method)

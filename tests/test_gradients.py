@@ -1,0 +1,131 @@
+"""Closed-form gradients against finite differences, and encoding inside compiled graphs."""
+
+import pytest
+import torch
+from engines import DEVICE, ENGINES, KERNEL_ENGINES, MATRIX_ENGINES, every_engine
+from formulas import features
+
+from qloader import QloaderError, QuantumEncoder, encode, presets
+
+ENTANGLING = ["iqp", presets.IQPEmbedding(), presets.ZZFeatureMap(3, [(0, 1), (2, 0), (0, 1)])]
+DIFFERENTIABLE = [
+    *("amplitude", "angle", "phase", "iqp-z"),
+    *(presets.AmplitudeEmbedding(), presets.ZFeatureMap(3), *map(presets.AngleEmbedding, "XYZ")),
+    *ENTANGLING,
+]
+
+
+def leaf(method, n, rows=2, dtype=torch.float64):
+    x = features(method if isinstance(method, str) else "angle", n, rows)
+    return torch.tensor(x, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+def gradient(encoder, x):
+    states = encoder(x)
+    weights = torch.randn(states.shape, dtype=torch.cdouble, generator=torch.manual_seed(0))
+    return torch.autograd.grad(states, x, weights.to(states))[0]
+
+
+@pytest.mark.parametrize("method", DIFFERENTIABLE, ids=str)
+@pytest.mark.parametrize(("n", "bit_order"), [(3, "big"), (4, "little")])
+def test_gradcheck(method, n, bit_order):
+    encoder = QuantumEncoder(method, num_qubits=n, dtype=torch.complex128, bit_order=bit_order)
+    assert torch.autograd.gradcheck(encoder, leaf(method, n), nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("method", ["amplitude", "angle", "iqp", presets.ZZFeatureMap()], ids=str)
+def test_gradcheck_on_one_qubit(method):
+    encoder = QuantumEncoder(method, num_qubits=1, dtype=torch.complex128)
+    assert torch.autograd.gradcheck(encoder, leaf(method, 1))
+
+
+@pytest.mark.parametrize("engine", ENGINES + MATRIX_ENGINES)
+@pytest.mark.parametrize("method", ENTANGLING, ids=str)
+@pytest.mark.parametrize("n", [5, 13])
+def test_every_engine_undoes_its_hadamard_layers(engine, method, n):
+    x = leaf(method, n)
+    exact = QuantumEncoder(method, num_qubits=n, dtype=torch.complex128, engine="torch")
+    expected = gradient(exact, x)
+    actual = gradient(QuantumEncoder(method, num_qubits=n, engine=engine), x)
+    assert (actual - expected).norm() <= 2e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("method", DIFFERENTIABLE, ids=str)
+def test_autocast_changes_no_gradient(method):
+    encoder, x = QuantumEncoder(method, num_qubits=7), leaf(method, 7, dtype=torch.float32)
+    with torch.autocast(DEVICE.type):
+        actual = gradient(encoder, x)
+    torch.testing.assert_close(actual, gradient(encoder, x))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_amplitudes_gradient_at_any_size(size):
+    x = torch.tensor([[3 * size, 4 * size]], requires_grad=True)
+    encode(x, "amplitude").real[0, 0].backward()
+    torch.testing.assert_close(x.grad * size, torch.tensor([[0.128, -0.096]]))
+
+
+def test_basis_states_have_no_gradient():
+    x = torch.ones(2, 1, requires_grad=True)
+    assert not encode(x, "basis", num_qubits=1).requires_grad
+    assert not encode(x, presets.BasisEmbedding()).requires_grad
+
+
+def test_states_can_be_edited_before_backward():
+    x = torch.tensor([[0.3]], requires_grad=True)
+    encode(x, "angle").mul_(2).real.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (x.cos() - x.sin()))
+
+
+def test_no_rows_give_an_empty_gradient():
+    x = leaf("iqp", 3, rows=0)
+    assert gradient(QuantumEncoder("iqp", num_qubits=3), x).shape == (0, 6)
+
+
+@every_engine
+def test_values_are_checked_under_autograd(engine):
+    x = torch.tensor([[1.0, torch.nan]], device=DEVICE, requires_grad=True)
+    with pytest.raises(QloaderError, match="row 0: feature 1 is NaN"):
+        encode(x, "angle", engine=engine)
+
+
+def test_forward_runs_on_the_named_engine():
+    x, engine = leaf("angle", 9, dtype=torch.float32), KERNEL_ENGINES[0]
+    assert torch.equal(
+        encode(x, "angle", engine=engine), encode(x.detach(), "angle", engine=engine)
+    )
+
+
+@pytest.mark.parametrize("method", ["amplitude", "phase", *ENTANGLING], ids=str)
+def test_compile_without_a_graph_break(method):
+    torch._dynamo.reset()
+    encoder = QuantumEncoder(method, num_qubits=4, validate=False)
+    compiled = torch.compile(encoder, fullgraph=True, backend="aot_eager")
+    for rows in (2, 5):
+        x = leaf(method, 4, rows, torch.float32)
+        assert torch.equal(compiled(x), encoder(x))
+        torch.testing.assert_close(gradient(compiled, x), gradient(encoder, x))
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_inductor_with_a_preset_made_in_the_graph():
+    def loss(x):
+        states = encode(2 * x, presets.ZZFeatureMap(reps=2), device=DEVICE, validate=False)
+        return torch.view_as_real(states)[:, 1]
+
+    x = leaf("angle", 4, dtype=torch.float32)
+    actual, expected = (f(x) for f in (torch.compile(loss, fullgraph=True), loss))
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (actual, expected)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", DIFFERENTIABLE, ids=str)
+def test_cuda_graph_capture(method):
+    encoder = QuantumEncoder(method, num_qubits=9, validate=False)
+    graphed = torch.cuda.make_graphed_callables(
+        lambda x: encoder(x), (leaf(method, 9, dtype=torch.float32),)
+    )
+    x = (leaf(method, 9, dtype=torch.float32).detach() / 3).requires_grad_()
+    assert torch.equal(graphed(x), encoder(x))
+    torch.testing.assert_close(gradient(graphed, x), gradient(encoder, x))
