@@ -1,0 +1,71 @@
+"""One batch at a time: its columns to a block, and the block's features to states."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qloader.batches import columns_of
+from qloader.columns import Columns
+from qloader.converter import Converter
+from qloader.encoding import Encoding
+from qloader.errors import RowError
+from qloader.rows import as_tensor, to_device
+from qloader.sources.base import Block, Column
+from qloader.transformers import apply_function, blame_function
+
+
+class Converters:
+    """Holds all batches with the same columns to the first one's shapes. A copy starts anew."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self._made: dict[tuple[Hashable, ...], Converter] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Converters, (self.columns,)
+
+    def convert(self, batch: Any) -> tuple[Converter, Block]:
+        """Convert a batch that has rows. A `RowError` counts within it."""
+        key = (type(batch), *columns_of(batch))
+        if key not in self._made:
+            self._made[key] = Converter(self.columns, batch)
+        return self._made[key], self._made[key].block(batch)
+
+
+def encode_features(
+    features: Column,
+    encoding: Encoding,
+    transform: Callable[[Tensor], Tensor] | None,
+    device: torch.device,
+    locate: Callable[[RowError], None],
+) -> Tensor:
+    """Encode a block's features on the current stream. `locate` gives an error its place."""
+    if transform is not None:  # it may work in place, and the features may be the user's memory
+        features = features.clone() if isinstance(features, Tensor) else features.copy()
+    rows = apply_function(transform, to_device(as_tensor(features), device))
+    try:
+        return encoding.plan(rows.shape[1], device).run(rows, encoding.validate)
+    except RowError as error:
+        if transform is not None:
+            blame_function(error)
+        locate(error)
+        raise
+
+
+def kept_batches(block: Block, device: torch.device) -> dict[Hashable, Any]:
+    """The kept columns as `assemble` takes them: numbers on the device, and the rest as lists."""
+    return {name: [_kept(column, device)] for name, column in block.kept.items()}
+
+
+def _kept(column: Column, device: torch.device) -> Tensor | list[Any]:
+    if isinstance(column, Tensor):
+        return column.to(device)
+    return column.tolist() if column.dtype == object else writable_tensor(column).to(device)
+
+
+def writable_tensor(array: np.ndarray) -> Tensor:
+    """View an array, or copy it if it is strided, or read-only as Arrow's memory is."""
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -1,0 +1,193 @@
+"""`QuantumDataset`: the loader as an `IterableDataset`, whose reading workers can share."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from qloader.buffer import select
+from qloader.columns import Columns
+from qloader.errors import InputError, RowError
+from qloader.integrations.blocks import encode_features, kept_batches
+from qloader.integrations.callers import collates_items, pins_without_workers, splits_again
+from qloader.integrations.delivery import Parcel, Recipient, Unpinned, in_worker
+from qloader.integrations.workers import as_only_worker, this_worker, worker_order
+from qloader.loader import QuantumDataLoader
+from qloader.order import Order
+from qloader.reader import Reader
+from qloader.sources.base import Block, Stream, Table
+from qloader.sources.samples import can_restart
+from qloader.threads import Crew
+
+_COUNTERS = 64  # for ranks, and for each one's workers; sharing one only skips epochs
+
+
+class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
+    """`QuantumDataLoader`, with the same arguments, for `DataLoader(dataset, batch_size=None)`.
+
+    Without workers it is the loader. Workers read disjoint rows and send their features, which
+    the main process encodes, so the batches' device and number do not depend on `num_workers`.
+
+    >>> from torch.utils.data import DataLoader
+    >>> data = {"x": [[3.0, 4.0], [0.0, 2.0], [1.0, 0.0]], "label": [7, 8, 9]}
+    >>> dataset = QuantumDataset(data, "amplitude", batch_size=2)
+    >>> [batch["label"].tolist() for batch in DataLoader(dataset, batch_size=None)]
+    [[7, 8], [9]]
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = this_worker()
+        batches = super().__iter__() if worker is None else self._parcels(worker)
+        return self._for_dataloader(batches, encoded=worker is None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, also in persistent workers.
+
+        >>> dataset = QuantumDataset([[0], [1], [2]], "basis", num_qubits=2, shuffle=True)
+        >>> dataset.set_epoch(5)
+        >>> dataset.state_dict()["epoch"]
+        5
+        """
+        if splits_again(sys._getframe(1)) and self._order().world_size > 1:
+            raise InputError(
+                "QuantumDataset splits its rows among the ranks, and Accelerator.prepare would "
+                "split them again and lose some. Leave this DataLoader out of prepare, or use "
+                "QuantumDataLoader, which prepare leaves as it is."
+            )
+        super().set_epoch(epoch)
+        self._tell_workers()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As the loader's, but only without workers, which read ahead of the consumer.
+
+        >>> QuantumDataset([[0.1], [0.2]], "angle").state_dict()["batch"]
+        0
+        """
+        if this_worker() is not None or self._passes.any():
+            raise _no_checkpoints()
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As the loader's. Workers can start at an epoch's beginning only."""
+        super().load_state_dict(state)
+        self._tell_workers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Sources hold locks and open files, and a spawned worker has no `torch.distributed`.
+        state = {name: value for name, value in vars(self).items() if name not in _REOPENED}
+        return state | {"_order_when_copied": self._order()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start.share_memory_()
+        self._passes.share_memory_()
+
+    def __getattr__(self, name: str) -> Any:
+        """Open a copy's source once it is needed, which in a worker it never is."""
+        if name not in ("_source", "_reader"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._source = super()._open(*self._arguments)
+        self._reader = Reader(self._source)
+        return vars(self)[name]
+
+    def _open(self, source: Any, columns: Columns) -> Table | Stream:
+        self._register()
+        self._arguments = source, columns
+        self._order_when_copied: Order | None = None
+        # Shared, since workers are copies that start anew each epoch, or never hear from here.
+        self._start = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        self._passes = self._start.new_zeros(_COUNTERS, _COUNTERS).share_memory_()
+        is_one_shot = _is_one_shot(source)  # before opening it starts an iteration
+        opened = super()._open(source, columns)
+        self._is_stream = isinstance(opened, Stream)
+        self._is_one_shot = self._is_stream and is_one_shot
+        self._rows = opened.part_rows.sum() if isinstance(opened, Table) else None
+        return opened
+
+    def _tell_workers(self) -> None:
+        self._start.numpy()[:] = self._upcoming
+        self._passes.zero_()
+
+    def _for_dataloader(self, batches: Iterator[Any], encoded: bool) -> Iterator[Any]:
+        if collates_items(sys._getframe(1)):
+            raise InputError(
+                "QuantumDataset yields whole batches, of its own batch_size. "
+                "Pass batch_size=None to the DataLoader."
+            )
+        if encoded and pins_without_workers() and self._encoding.default_device().type == "cuda":
+            batches = map(Unpinned, batches)
+        yield from batches
+
+    @cached_property
+    def _worker_reader(self) -> Reader:
+        """A worker opens the source for itself: a fork shares its parent's file positions."""
+        if self._is_one_shot:
+            raise InputError(
+                f"The source, a {type(self._arguments[0]).__name__}, can be read only once, so a "
+                "worker cannot start it again. Pass num_workers=0."
+            )
+        source = super()._open(*self._arguments)
+        if isinstance(source, Table) and source.part_rows.sum() != self._rows:
+            raise InputError(
+                f"{source.name} had {self._rows} rows and now has {source.part_rows.sum()}. "
+                "Make a new QuantumDataset."
+            )
+        return Reader(source)
+
+    def _parcels(self, worker: Any) -> Iterator[Parcel]:
+        # Only a stream's own code knows whether it shards by worker, or repeats its order in
+        # another process. One reader is right either way.
+        if self._is_stream and worker.id:
+            return
+        with in_worker(), as_only_worker() if self._is_stream else nullcontext(), Crew() as crew:
+            reader = self._worker_reader
+            order = self._order() if self._is_forked else self._order_when_copied
+            assert order is not None
+            epoch = self._take_epoch(order.rank, worker.id)
+            if isinstance(reader.source, Table):
+                order = worker_order(order, reader.source, worker.id, worker.num_workers)
+                if order is None:
+                    return
+            reader.batch_count(order)  # raises if the ranks would differ
+            reader.warn_if_unmixed(order)
+            for stage in reader.stages(order, epoch, 0, crew):
+                rows = stage.source_rows()
+                for start, stop in pairwise(accumulate(stage.sizes, initial=0)):
+                    yield self._parcel(select(stage.block, slice(start, stop)), rows[start:stop])
+
+    def _take_epoch(self, rank: int, worker: int) -> int:
+        epoch, batch = self._start.tolist()
+        if batch:
+            raise _no_checkpoints()
+        passes = self._passes[rank % _COUNTERS, worker % _COUNTERS]
+        return epoch + int(passes.add_(1)) - 1
+
+    def _receive(self, block: Block, origin: np.ndarray, device: torch.device) -> Any:
+        def locate(error: RowError) -> None:
+            error.row = int(origin[error.row])
+            self._source.locate(error)
+
+        states = encode_features(block.features, self._encoding, self._transform, device, locate)
+        return self._source.assemble([states], kept_batches(block, device))[0]
+
+
+_REOPENED = ("_source", "_reader", "_worker_reader")
+
+
+def _is_one_shot(source: Any) -> bool:
+    held = getattr(source, "__dict__", {}).values()
+    restarts = can_restart(source)
+    return any(isinstance(item, Iterator) for item in held) if restarts is None else not restarts
+
+
+def _no_checkpoints() -> InputError:
+    return InputError(
+        "A DataLoader's workers cannot save or resume a position within an epoch. "
+        "Pass num_workers=0, or use QuantumDataLoader."
+    )
