@@ -179,6 +179,16 @@ class Numbers:
         )
 
 
+class Stacked(Numbers):
+    """A kept column of the user's own batches, each of which may be padded to its own size."""
+
+    def read(self, values: Values) -> np.ndarray | Tensor:
+        if isinstance(values, pa.Array) or holds_objects(values):
+            return super().read(values)
+        self._check_type(values)
+        return values
+
+
 class Objects:
     """A column that reaches the user as lists."""
 

@@ -20,13 +20,15 @@ def form_of(batch: Any) -> type | None:
     if isinstance(batch, tuple):
         return type(batch) if hasattr(batch, "_fields") else tuple
     is_named = isinstance(batch, Mapping | pa.RecordBatch | pa.Table)
-    return dict if is_named or is_instance(batch, "pandas.DataFrame") else None
+    return dict if is_named or is_instance(batch, *FRAMES) else None
 
 
 def columns_of(batch: Any) -> Mapping[Hashable, Any]:
     """Return a batch's columns by name, or by position where they have no names."""
     if is_instance(batch, "pandas.DataFrame"):
         batch = from_pandas(batch)
+    elif is_instance(batch, "polars.DataFrame"):
+        batch = pa.table(batch)
     if isinstance(batch, pa.RecordBatch | pa.Table):
         names = column_names(batch.schema)
         return {name: batch.column(name) for name in names}

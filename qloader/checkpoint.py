@@ -20,17 +20,20 @@ class Position(NamedTuple):
     batch: int = 0
 
 
-def save(position: Position, order: Order, source: Source) -> dict[str, Any]:
+def save(
+    position: Position, order: Order, source: Source, own_order: dict[str, Any]
+) -> dict[str, Any]:
     """A state in plain JSON values, which is the same on every rank."""
     settings = asdict(order)
     del settings["rank"]
     data = json.loads(json.dumps(source.identity()))
-    return {"version": VERSION, **position._asdict(), "settings": settings, "data": data}
+    state = {"version": VERSION, **position._asdict(), "settings": settings, "data": data}
+    return state | {"own_order": dict(own_order)}
 
 
 def load(state: Mapping[str, Any], order: Order, source: Source) -> Position:
     """The position in a saved state, provided that it still means the same rows."""
-    current = save(Position(0), order, source)
+    current = save(Position(0), order, source, {})
     if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
         raise InputError(
             f"The checkpoint has version {state['version']!r}, but this qloader reads version "

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from qloader import checkpoint
+from qloader import checkpoint, lookahead
 from qloader.checkpoint import Position
 from qloader.columns import Columns
 from qloader.encoding import Encoding
@@ -32,6 +32,7 @@ class _Pass:
     epoch: int = 0
     batch: int = 0  # the next one's number in the epoch
     underway: bool = False  # whether a checkpoint should go on from here
+    own_order: dict[str, Any] = field(default_factory=dict)  # the source's, as the pass began
     batches: int = 0
     rows: int = 0
     seconds: float = 0.0
@@ -150,6 +151,8 @@ class QuantumDataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A loaded position within that same epoch stays.
 
+        A stream, or a `DataLoader`'s sampler, that has a `set_epoch` of its own is told too.
+
         >>> loader = QuantumDataLoader([[0], [1], [2]], "basis", num_qubits=2, shuffle=True)
         >>> first = next(iter(loader))
         >>> loader.set_epoch(0)
@@ -159,6 +162,8 @@ class QuantumDataLoader:
         epoch = whole_number("epoch", epoch, 0)
         if epoch != self._upcoming.epoch:
             self._upcoming, self._loaded = Position(epoch), None
+            self._source.restore({})
+        self._source.set_epoch(epoch)
         self._epoch_was_set, self._newest.underway = True, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -173,13 +178,19 @@ class QuantumDataLoader:
         [1, 2]
         """
         newest = self._newest
-        position = Position(newest.epoch, newest.batch) if newest.underway else self._upcoming
-        return checkpoint.save(position, self._order(), self._source)
+        taken = Position(newest.epoch, newest.batch)
+        position = lookahead.trained_position(taken) or (
+            taken if newest.underway else self._upcoming
+        )
+        is_within = newest.underway and position.epoch == newest.epoch
+        own_order = newest.own_order if is_within else self._source.own_order()
+        return checkpoint.save(position, self._order(), self._source, own_order)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a `state_dict()`. Other data or arguments are refused."""
         self._upcoming = checkpoint.load(state, self._order(), self._source)
         self._loaded = dict(state)
+        self._source.restore(state["own_order"])
         self._epoch_was_set = self._newest.underway = False
 
     def stats(self) -> dict[str, float]:
@@ -234,12 +245,15 @@ class QuantumDataLoader:
         if isinstance(source, Table):
             row = next(source.read(int(np.flatnonzero(source.part_rows)[0]), 0, 1)).features
         else:  # reading a stream may use it up
-            row = np.ones((1, source.width), np.float32)
+            assert source.first_row is not None
+            row = source.first_row
         lanes = Lanes(self._encoding.default_device())
         row = row.clone() if isinstance(row, torch.Tensor) else row.copy()
         return self._prefetcher(lanes).features(lanes.upload(row)).shape[1]
 
     def _batches(self, run: _Pass) -> Iterator[Any]:
+        if (finished := lookahead.finished_epochs()) is not None:
+            self.set_epoch(max(finished, self._upcoming.epoch))
         start, epoch_was_set = self._upcoming, self._epoch_was_set
         yield from self._epoch(run, start)
         if start.batch and not run.batches:  # the checkpoint was saved after an epoch's last batch
@@ -258,6 +272,7 @@ class QuantumDataLoader:
         self._reader.warn_if_unmixed(order)
         lanes = lanes_for(self._encoding.default_device())
         run.epoch, run.batch = start
+        run.own_order = self._source.own_order()
 
         with Crew(lanes.enter_thread) as crew, ExitStack() as stack:
             bar = None

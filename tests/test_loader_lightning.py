@@ -6,10 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import lightning
+import pytest
 import torch
-from fake_sources import NumberedTable, flat, loader_over
+from fake_sources import NumberedTable, features_of, flat, loader_over
 from lightning.pytorch.callbacks import ModelCheckpoint
+
+from qloader import QuantumDataLoader
 
 ROWS, STEPS, EPOCHS = 65, 5, 3  # STEPS in an epoch
 
@@ -65,6 +69,33 @@ def test_two_ranks_see_each_row_once_and_resume_exactly(tmp_path):
     for runs in ranks:
         for step, seen in runs.items():
             assert seen == runs["0"][int(step) :], step
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(30, None), (60, 4)])
+def test_a_stream_without_a_length_resumes_exactly(tmp_path, rows, limit):
+    def fit(checkpoint=None, callbacks=()):
+        data = datasets.Dataset.from_dict({"x": features_of(range(rows)), "id": range(rows)})
+        stream = data.to_iterable_dataset(3).shuffle(0, buffer_size=9)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            limit_train_batches=limit,
+            callbacks=list(callbacks),
+            enable_checkpointing=bool(callbacks),
+            enable_progress_bar=False,
+            logger=False,
+        )
+        model = Recorder()
+        loader = QuantumDataLoader(stream, "angle", batch_size=8, device="cpu")
+        trainer.fit(model, loader, ckpt_path=checkpoint)
+        return model.seen
+
+    steps = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit(callbacks=[steps, ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)])
+    assert unbroken[:4] != unbroken[4:8]
+    for step in (1, 3, 4, 5, 8):
+        assert fit(tmp_path / f"step={step}.ckpt") == unbroken[step:], step
+    assert fit(tmp_path / "epoch=0.ckpt") == unbroken[4:]
 
 
 if __name__ == "__main__":

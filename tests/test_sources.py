@@ -11,7 +11,14 @@ import torch
 from formulas import assert_states, formula
 from pyarrow import feather
 from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table, write
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 
 from qloader import QuantumDataLoader
 from qloader.columns import Columns
@@ -463,3 +470,115 @@ def test_near_misses_are_told_what_to_pass():
     refusal("", "path is empty")
     refusal(Subset(tensors(), [0, ROWS]), f"row {ROWS} of a data set of {ROWS}")
     assert_reads(Subset(chunked(), [1, -1]), [1, ROWS - 1])
+
+
+class Hidden(IterableDataset):
+    """Keeps its place between passes, where nothing shows that it does."""
+
+    def __init__(self, rows):
+        self.place, self.rows = 0, rows
+
+    def __iter__(self):
+        while self.place < self.rows:
+            self.place += 1
+            yield X[self.place % ROWS]
+
+
+def test_the_rest_of_a_one_shot_stream_does_not_pass_for_an_epoch():
+    once, again = (
+        QuantumDataLoader(source, "angle", buffer_bytes=2**13)
+        for source in (Hidden(5000), Flow([X[0]] * 5000))
+    )
+    next(iter(once)), next(iter(again))
+    with pytest.raises(ValueError, match="only once"):
+        list(once)
+    assert [sum(map(len, again)) for _ in range(3)] == [5000] * 3
+
+
+def test_a_stream_of_tables(tmp_path):
+    pd.DataFrame({"x": np.arange(ROWS) / 4, "label": IDS}).to_csv(tmp_path / "a", index=False)
+    with pd.read_csv(tmp_path / "a", chunksize=40) as chunks:
+        features, kept = read(chunks, features="x")
+    assert (features.ravel() * 4).tolist() == (kept["label"] - IDS[0]).tolist() == [*range(ROWS)]
+    assert_reads(iter(table().to_batches(7)))
+    assert_reads(NAMED["polars"]().iter_slices(7))
+
+
+def test_a_torch_transform_is_tried_on_a_streams_own_first_row():
+    layer = torch.nn.Linear(4, 3, dtype=torch.float64)
+    loader = QuantumDataLoader(iter(X), "angle", transform=layer, device="cpu")
+    assert loader.num_qubits == 3
+    expected = formula(layer(torch.tensor(X)).numpy(force=True), "angle", 3)
+    assert_states(torch.cat(list(loader)), expected)
+
+
+def test_a_dataloader_keeps_nested_and_padded_columns():
+    samples = [
+        {"x": X[row], "words": ["a", str(row)], "about": {"row": row, "pair": (row, "b")}}
+        for row in range(4)
+    ]
+    _, batch = QuantumDataLoader(DataLoader(samples, 2), "angle")
+    assert batch["words"] == [["a", "2"], ["a", "3"]]
+    assert batch["about"] == [{"row": row, "pair": [row, "b"]} for row in (2, 3)]
+
+    def pad(rows):
+        return torch.tensor(X[rows]), torch.ones(len(rows), max(rows))
+
+    loader = QuantumDataLoader(DataLoader(range(5), 2, collate_fn=pad), "angle")
+    assert [tokens.shape for _, tokens in loader] == [(2, 1), (2, 3), (1, 4)]
+
+
+def sampled():
+    data = list(zip(X, IDS, strict=True))
+    own = DataLoader(data, 16, sampler=DistributedSampler(data, 2, 0))
+    return own, own.sampler
+
+
+def shuffled_stream():
+    return (chunked().to_iterable_dataset(4).shuffle(0, buffer_size=9),) * 2
+
+
+def labels_of(source):
+    rows = [row["label"] if isinstance(row, dict) else row[1] for row in source]
+    return (np.hstack(rows) - IDS[0]).tolist()
+
+
+@pytest.mark.parametrize("directly", [False, True])
+@pytest.mark.parametrize("make", [sampled, shuffled_stream])
+def test_an_own_epoch_is_passed_on_and_resumed(make, directly):
+    source, owner = make()
+    loader = QuantumDataLoader(source, "angle", batch_size=16)
+    first = labels_of(source)
+    assert labels_of(loader) == labels_of(loader) == first  # ranks may count passes differently
+    (owner if directly else loader).set_epoch(3)
+    expected = labels_of(source)
+    assert labels_of(islice(loader, 2)) == expected[:32] != first[:32]
+
+    source, owner = make()
+    owner.set_epoch(1)
+    resumed = QuantumDataLoader(source, "angle", batch_size=16)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert labels_of(resumed) == expected[32:]
+
+
+@pytest.mark.parametrize(("own_generator", "workers"), [(False, 0), (True, 0), (True, 1)])
+@pytest.mark.parametrize("steps", [2, 7, 9])
+def test_a_shuffling_dataloader_resumes_in_its_order(own_generator, workers, steps):
+    def make(seed):
+        torch.manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed) if own_generator else None
+        options = {"num_workers": workers, "persistent_workers": bool(workers)}
+        own = DataLoader(list(zip(X, IDS, strict=True)), 16, True, generator=generator, **options)
+        return QuantumDataLoader(own, "angle")
+
+    loader = make(0)
+    batches = (batch for _ in range(2) for batch in loader)
+    list(islice(batches, steps))
+    state, random_state = json.loads(json.dumps(loader.state_dict())), torch.get_rng_state()
+    expected = rows_of(batches)
+
+    resumed = make(1)
+    resumed.load_state_dict(state)
+    assert resumed.state_dict() == state
+    torch.set_rng_state(random_state)
+    assert [rows for _ in range(2 if steps < 7 else 1) for rows in rows_of(resumed)] == expected

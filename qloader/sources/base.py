@@ -1,7 +1,7 @@
 """What every source gives the later stages: blocks of decoded columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -50,6 +50,19 @@ class Source(ABC):
     def locate(self, error: RowError) -> None:
         """Give an error whose row counts over the whole source its file, row and column."""
 
+    # A stream may have an order of its own, which the loader passes on but never changes itself:
+    # ranks that disagreed about it would lose rows.
+
+    def set_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Pass an epoch that the user chose on to whatever shuffles the source."""
+
+    def own_order(self) -> dict[str, Any]:
+        """JSON values for what would decide the source's own order if a pass began now."""
+        return {}
+
+    def restore(self, own_order: Mapping[str, Any]) -> None:  # noqa: B027
+        """Give the next pass a saved `own_order`, in place of any that was restored before."""
+
 
 class Table(Source):
     """A source of known length, in parts that threads can read side by side."""
@@ -76,6 +89,7 @@ class Stream(Source):
     length: int | None = None  # rows, or batches where `batched`
     batched: bool = False  # each block is one of the user's own batches, to be kept as it is
     already_split: bool | None = False  # whether it holds one rank's rows only; None if unknown
+    first_row: Column | None = None  # its features, where a torch transform must be tried on them
 
     @abstractmethod
     def read(self, epoch: int) -> Iterator[Block]:

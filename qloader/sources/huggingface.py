@@ -45,19 +45,20 @@ def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
     # An image may be a URL that only datasets knows how to open.
     needs_decoding = any(map(require_decoding, (dataset.features or {}).values()))
 
-    def batches(rows: int) -> Iterator[Any]:
+    def batches(rows: int, epoch: int) -> Iterator[Any]:
         view = dataset.with_format(None if needs_decoding else "arrow")
-        view.set_epoch(dataset.epoch)
+        view.set_epoch(epoch)
         return view.iter(batch_size=rows)
 
     is_split = dataset._distributed is not None
     stream: BatchStream = BatchStream(
         "datasets.IterableDataset",
-        lambda: batches(stream.step),
+        lambda: batches(stream.step, dataset.epoch),
         columns,
         restarts=True,
         repeats=not is_split,
-        peek=lambda: batches(PROBE_ROWS),
+        peek=lambda: batches(PROBE_ROWS, 0),  # a checkpoint knows the stream by these rows
+        owners=[dataset],
     )
     stream.already_split = is_split
     return stream

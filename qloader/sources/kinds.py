@@ -13,7 +13,7 @@ from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.arrow_stream import open_arrow_stream
 from qloader.sources.base import Stream, Table
-from qloader.sources.dataloader import open_dataloader
+from qloader.sources.dataloader import LoaderStream
 from qloader.sources.huggingface import open_dataset, open_iterable
 from qloader.sources.memory import SERIES, ArrayTable, frame_store
 from qloader.sources.samples import ListStore, SampleStore, open_samples, unwrap_subset
@@ -34,7 +34,7 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     if is_instance(source, "datasets.IterableDataset"):
         return open_iterable(source, columns)
     if isinstance(source, DataLoader):
-        return open_dataloader(source, columns)
+        return LoaderStream(source, columns)
     name = type(source).__name__
     # A subclass with its own __getitem__ may give something other than the tensors' rows.
     if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:

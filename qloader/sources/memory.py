@@ -65,7 +65,7 @@ class ArrayTable(StoreTable):
         has_frame = isinstance(data, tuple) and is_instance(data[0], *FRAMES)
         is_spread = has_frame and fitted and columns.features in (None, (0,))
         if is_spread:  # the X of (X, y) goes to the transformer by name, text and all
-            named = _frame_columns(data[0])
+            named = columns_of(data[0])
             if not set(fitted) <= named.keys():
                 raise other_names_error(fitted, list(named))
             data = {name: named[name] for name in fitted} | dict(enumerate(data[1:], 1))
@@ -147,7 +147,7 @@ def _sliceable(column: Any) -> Any:
     if is_instance(column, "polars.Series"):
         return pa.chunked_array(column)
     if is_instance(column, *FRAMES):
-        return _as_matrix(_frame_columns(column))
+        return _as_matrix(columns_of(column))
     if isinstance(column, list | tuple | range):
         return as_values(column)  # all at once, so that every row has a say in the type
     if hasattr(column, "tocsr"):
@@ -155,10 +155,6 @@ def _sliceable(column: Any) -> Any:
     if isinstance(column, Tensor):
         return column.detach().to_dense()
     return column
-
-
-def _frame_columns(frame: Any) -> Mapping[Hashable, Any]:
-    return columns_of(frame if is_instance(frame, "pandas.DataFrame") else pa.table(frame))
 
 
 def _as_matrix(columns: Mapping[Hashable, Any]) -> np.ndarray:

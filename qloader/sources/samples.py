@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from os import PathLike
 from threading import Lock
 from typing import Any
@@ -11,9 +11,10 @@ import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
 from qloader.arrays import renumbered
-from qloader.batches import collate, snapshot
+from qloader.batches import FRAMES, collate, columns_of, snapshot
 from qloader.columns import Columns
 from qloader.errors import InputError
+from qloader.libraries import is_instance
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.stores import Store, steps
 from qloader.sources.streams import BatchStream
@@ -67,7 +68,9 @@ class ListStore(SampleStore):
 def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:
     """Read a torch `IterableDataset`, a generator or any other iterable of samples."""
     name, restarts = type(samples).__name__, can_restart(samples)
-    stream = BatchStream(name, lambda: _collated(iter(samples)), columns, restarts=restarts)
+    stream = BatchStream(
+        name, lambda: _collated(iter(samples)), columns, restarts=restarts, owners=[samples]
+    )
     stream.already_split = None
     with suppress(TypeError):
         stream.length = len(samples)  # type: ignore[arg-type]
@@ -100,6 +103,9 @@ def _collated(samples: Iterator[Any]) -> Iterator[Any]:
     row, group = 0, [snapshot(sample) for sample in islice(samples, 1)]
     if any(isinstance(sample, str | PathLike) for sample in group):
         raise InputError("The source gives text or paths in no set order. Pass sorted(paths).")
+    if any(is_instance(sample, *FRAMES) for sample in group):  # such as a CSV file's chunks
+        yield from map(columns_of, chain(group, samples))
+        return
     size = _rows_like(group, _MOST_SAMPLES // 4)
     group += map(snapshot, islice(samples, min(size, PROBE_ROWS) - 1))
     while group:
