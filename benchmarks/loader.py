@@ -29,10 +29,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import qumat_qdp
 import torch
-from pyarrow import feather
 from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from qloader import QuantumDataLoader
 
@@ -107,19 +106,6 @@ class Data:
     def loader(self, source: Any, **arguments: Any) -> QuantumDataLoader:
         shape = self.shape
         return QuantumDataLoader(source, shape.method, num_qubits=shape.num_qubits, **arguments)
-
-
-SOURCES: dict[str, Callable[[Data], Any]] = {
-    "parquet": Data.parquet,
-    "feather": lambda d: d.file("rows.arrow", partial(feather.write_feather, d.table)),
-    "npy": lambda d: d.file("rows.npy", lambda path: np.save(path, d.x)),
-    "pt": lambda d: d.file("rows.pt", partial(torch.save, torch.from_numpy(d.x))),
-    "datasets": lambda d: datasets.Dataset(d.table, fingerprint=d.name),
-    "arrow-table": lambda d: d.table,
-    "arrow-stream": lambda d: d.table.to_reader(max_chunksize=max(d.rows // GROUPS, 1)),
-    "arrays": lambda d: (d.x, d.labels),
-    "tensor-dataset": lambda d: TensorDataset(torch.from_numpy(d.x), torch.from_numpy(d.labels)),
-}
 
 
 def plain_states(x: Tensor, shape: Shape) -> Tensor:
@@ -264,7 +250,7 @@ class Run:
 
     def datasets(self) -> Iterator[Result]:
         data = self.data["angle-12"]
-        dataset = SOURCES["datasets"](data)
+        dataset = datasets.Dataset(data.table, fingerprint=data.name)
         ours = our_rates(data, lambda: dataset, self.options.repeats, shuffle=True)
         peer = peer_rate(lambda: DataLoader(dataset, BATCH, shuffle=True))
         yield {"ours": ours, "dataloader": peer, "over_peer": at_least(ours["first"] / peer, 50)}
@@ -305,14 +291,6 @@ class Run:
         assert all(torch.equal(batches[0][name], expected[name]) for name in expected)
         yield {"gigabytes": path.stat().st_size / 1e9, "seconds": at_most(elapsed, 1)}
 
-    def sources(self) -> Iterator[Result]:
-        for data in self.chosen:
-            parquet = our_rates(data, data.parquet, self.options.repeats)["first"]
-            for name in self.options.sources:
-                ours = our_rates(data, partial(SOURCES[name], data), self.options.repeats)
-                ratio = at_least(ours["first"] / parquet, 0.5)
-                yield {"shape": data.name, "source": name, "ours": ours, "over_parquet": ratio}
-
 
 CASES = {
     "parquet": Run.parquet,
@@ -320,7 +298,6 @@ CASES = {
     "datasets": Run.datasets,
     "training": Run.training,
     "first-batch": Run.first_batch,
-    "sources": Run.sources,
 }
 
 
@@ -364,10 +341,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    default_cases = [name for name in CASES if name != "sources"]
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=default_cases)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=list(SOURCES)[1:])
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every file's size")
     parser.add_argument("--repeats", type=int, default=2, help="timed runs, for a median")
     parser.add_argument("--dir", type=Path, help="where to put about 22 GB of temporary files")

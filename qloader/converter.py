@@ -58,7 +58,7 @@ class Converter:
         self.features: dict[Hashable, Reader] = {}
         self.kept: dict[Hashable, Reader] = {}
         self.width = 0
-        self.object_bytes: list[int] = []  # for each kept column of objects, as in the first rows
+        self.object_bytes: dict[Hashable, int] = {}  # a row's, in each kept column of objects
         self._feature_bytes: int | None = None
 
         available = {name: as_values(column) for name, column in columns_of(batch).items()}
@@ -84,6 +84,11 @@ class Converter:
     def working_bytes(self) -> int:
         """The size of a row while it is converted, which a transformer may shrink."""
         return max(self.row_bytes, _bytes(self.features.values()))
+
+    def sizes(self) -> dict[Hashable, int]:
+        """How many values a row has in each column of numbers."""
+        readers = (self.features | self.kept).items()
+        return {name: _size(reader) for name, reader in readers if isinstance(reader, Numbers)}
 
     def block(self, batch: Any) -> Block:
         """Convert a batch that has rows. A `RowError` counts within it."""
@@ -124,7 +129,10 @@ class Converter:
             for name, reader in readers.items():
                 dtype = number_type(as_values(columns[name]))
                 if isinstance(reader, Numbers) and dtype is not None and dtype.kind != "c":
-                    readers[name] = replace(reader, dtype=np.result_type(reader.dtype, dtype))
+                    wider = np.result_type(reader.dtype, dtype)
+                    if {reader.dtype.kind, dtype.kind} == {"i", "u"} and wider.kind == "f":
+                        wider = np.dtype(np.int64)  # NumPy would turn ids into floats
+                    readers[name] = replace(reader, dtype=wider)
 
     def _learn(self, batches: Iterable[Any], kept: list[Hashable]) -> None:
         """Find how to read each column, going on to later batches while one holds only nulls."""
@@ -193,7 +201,7 @@ class Converter:
         objects = Pictures(declared_mode(batch, name)) if is_image else Objects()
         with self._blaming(name):
             sample = objects.read(values[:16])
-        self.object_bytes.append(sum(map(weigh, sample)) // len(sample))
+        self.object_bytes[name] = sum(map(weigh, sample)) // len(sample)
         return objects
 
     def _needed(self, batch: Any) -> Mapping[Hashable, Any]:

@@ -391,3 +391,44 @@ def test_credentials_are_never_shown(tmp_path, server):
 )
 def test_redaction(url, shown):
     assert redact(url) == shown
+
+
+@pytest.mark.parametrize("row", [2, 700])
+def test_one_huge_row_among_small_ones_is_refused_from_the_footer(tmp_path, monkeypatch, row):
+    monkeypatch.setattr("qloader.values.MAX_WIDTH", 1000)
+    rows = [[1, 2, 3]] * 1000
+    assert len(read(write(tmp_path / "a", {"x": rows}, row_group_size=500))[0]) == 1000
+    rows[row] = [0] * 1001
+    first = row // 500 * 500
+    path = write(tmp_path / "a", {"x": rows}, row_group_size=500)
+    refusal(path, f"a: Rows {first} to {first + 499} of column 'x' have 2,498 values")
+
+
+def test_identity_sees_one_edited_value(tmp_path, monkeypatch):
+    def identities(row, value):
+        x = np.random.default_rng(0).random(2**20)  # 8 MiB
+        x[row] = value
+        options = {"compression": None, "use_dictionary": False, "row_group_size": 256}
+        path = write(tmp_path / "a", {"x": x}, **options)
+        return [open_source(source, Columns()).identity() for source in (path, x)]
+
+    for one, other in zip(identities(40_000, 0.5), identities(40_000, 0.6), strict=True):
+        assert one != other
+    monkeypatch.setattr("qloader.sources.stores.Store.digest_bytes", 2**17)
+    assert identities(40_000, 2)[0] != identities(40_000, 3)[0]  # by the footer's statistics
+
+
+def test_long_text_counts_against_the_buffer_wherever_it_lies(tmp_path):
+    notes = [""] * 50 + [f"{row:1000}" for row in range(51)]
+    path = write(tmp_path / "a", table().append_column("note", [notes]))
+    assert open_source(path, Columns()).row_bytes > 500
+
+
+def test_signed_and_unsigned_ids_stay_whole(tmp_path):
+    write(tmp_path / "a", {"x": list(X[:9]), "label": IDS[:9].astype(np.uint64)})
+    write(tmp_path / "b", table(slice(9, None)))
+    assert_reads(tmp_path)
+
+
+def test_a_pair_of_arrays_is_not_taken_for_more_rows():
+    refusal(("x.npy", "y.npy"), "more rows, or other columns")

@@ -26,7 +26,8 @@ class Converted(Source):
         self.converter = converter
         self.width = converter.width
         # Ranks that disagreed about a row's size would disagree about whose rows are whose.
-        objects = sum(size if repeats else _OBJECT_BYTES for size in converter.object_bytes)
+        sizes = converter.object_bytes.values()
+        objects = sum(sizes) if repeats else _OBJECT_BYTES * len(sizes)
         self.row_bytes = max(1, converter.row_bytes + objects)
         self.working_bytes = max(1, converter.working_bytes + objects)
         self.step = max(1, BLOCK_BYTES // self.working_bytes)  # the rows in a block

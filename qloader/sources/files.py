@@ -1,7 +1,7 @@
 """Files as a table: each is told by its first bytes, and `key=value` folders add columns."""
 
 import posixpath
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote
@@ -35,7 +35,6 @@ _READ_WITH = {
     (".npz",): "dict(numpy.load({!r}))",
     (".png", ".jpg", ".jpeg"): "datasets.load_dataset('imagefolder', data_dir=..., split='train')",
 }
-_DIGEST_WINDOWS = 64
 
 
 def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
@@ -44,9 +43,9 @@ def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
     # Remote footers are slow to come, but come side by side.
     with ThreadPoolExecutor(1 if files[0].is_local else 16) as pool:
         stores = list(pool.map(_open, files))
-    windows = max(2, _DIGEST_WINDOWS // len(files))
+    budget = Store.digest_bytes // len(files)
     stores = [
-        FileStore(*entry, windows) for entry in zip(files, stores, _partitions(files), strict=True)
+        FileStore(*entry, budget) for entry in zip(files, stores, _partitions(files), strict=True)
     ]
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return StoreTable(redact(paths[0]) + more, stores, columns)
@@ -55,8 +54,8 @@ def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
 class FileStore(Store):
     """A format's store, with the file's name on its faults and its partition among its columns."""
 
-    def __init__(self, file: File, store: Store, partition: dict[str, Any], windows: int) -> None:
-        self._file, self._store, self._windows = file, store, windows
+    def __init__(self, file: File, store: Store, partition: dict[str, Any], budget: int) -> None:
+        self._file, self._store, self.digest_bytes = file, store, budget
         self.file, self.rows, self.groups = file.name, store.rows, store.groups
         is_arrow = isinstance(store.layout, pa.Table)
         self._partition = {
@@ -76,11 +75,18 @@ class FileStore(Store):
             for batch in self._store.head(names):
                 yield self._with_partition(batch, names)
 
+    def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
+        self._store.check_sizes(sizes)
+
+    def stored_bytes(self, name: Hashable) -> int:
+        return self._store.stored_bytes(name)
+
     def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
         return self._store.held_bytes(names, row_bytes)
 
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
-        return self._file.digest(self._windows) + repr(self._partition).encode()
+        footer = self._store.footer_bytes
+        return self._file.digest(self.digest_bytes, footer) + repr(self._partition).encode()
 
     def _with_partition(self, batch: Any, names: Sequence[Hashable]) -> Any:
         for name, value in self._partition.items():

@@ -26,7 +26,13 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         from qloader.sources.files import open_files  # fsspec and the formats take time to import
 
-        return open_files([os.fspath(path) for path in paths], columns)
+        paths = [os.fspath(path) for path in paths]
+        if isinstance(source, tuple) and len(paths) > 1 and paths[0].lower().endswith(".npy"):
+            raise InputError(
+                "These files could hold more rows, or other columns. Pass a list of paths for "
+                "rows, or a tuple of numpy.load(path, mmap_mode='r') for columns."
+            )
+        return open_files(paths, columns)
     _refuse_lookalikes(source)
     base, indices = unwrap_subset(source)
     if is_instance(base, "datasets.Dataset"):

@@ -1,20 +1,25 @@
 """Parquet files."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from qloader import values
+from qloader.arrays import row_shape
+from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES
 from qloader.sources.paths import File
 from qloader.sources.stores import Store
-from qloader.values import check_width
 
 
 class ParquetStore(Store):
     """One file, whose footer is parsed once and shared by every read."""
+
+    groups: list[int]
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -28,6 +33,7 @@ class ParquetStore(Store):
         self.groups = [self._footer.row_group(index).num_rows for index in range(count)]
         self._starts = np.cumsum([0, *self.groups])
         self.rows = int(self._starts[-1])
+        self.footer_bytes = self._footer.serialized_size + 8
         self._leaves: dict[Hashable, list[int]] = {}
         for index, path in enumerate(paths):
             self._leaves.setdefault(path[0], []).append(index)
@@ -60,9 +66,42 @@ class ParquetStore(Store):
                 if row >= stop:
                     return
 
+    def head(self, names: list[Hashable]) -> Iterator[Any]:
+        # `names` starts with a feature, whose rows must all be like the first.
+        if self._oversized(names[0], 0):
+            first = next(self.read(0, 1, names[:1], 1)).column(0)
+            if (shape := row_shape(first)) is not None:
+                self.check_sizes({names[0]: prod(shape)})
+        return super().head(names)
+
+    def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
+        for name, size in sizes.items():
+            if found := self._oversized(name, size):
+                group, count = found
+                raise InputError(
+                    f"Rows {self._starts[group]} to {self._starts[group + 1] - 1} of column "
+                    f"{name!r} have {count:,} values, where the first row has {size:,}. "
+                    f"Cut the rows to one size; the limit for a row is {values.MAX_WIDTH:,}."
+                )
+
+    def _oversized(self, name: Hashable, size: int) -> tuple[int, int] | None:
+        """A group that may hide a row past the limit among rows of `size`, and its values."""
+        for leaf in self._nested.keys() & self._leaves.get(name, ()):
+            for group, chunk in enumerate(self._chunks(leaf)):
+                if chunk.num_values - (self.groups[group] - 1) * size > values.MAX_WIDTH:
+                    return group, chunk.num_values
+        return None
+
+    def _chunks(self, leaf: int) -> Iterator[Any]:
+        return (self._footer.row_group(group).column(leaf) for group in range(len(self.groups)))
+
+    def stored_bytes(self, name: Hashable) -> int:
+        chunks = (chunk for leaf in self._leaves.get(name, ()) for chunk in self._chunks(leaf))
+        return sum(chunk.total_uncompressed_size for chunk in chunks)
+
     def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
         # Each column has a page and a dictionary in hand, of up to about 1 MiB each.
-        return min(2 * 2**20 * len(names), 2 * row_bytes * max(self.groups or [0]))
+        return min(2 * 2**20 * len(names), 2 * row_bytes * max(self.groups, default=0))
 
     def _most_rows(self, groups: range, leaves: list[int]) -> int:
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""
@@ -70,5 +109,5 @@ class ParquetStore(Store):
         for leaf in self._nested.keys() & leaves:
             for footer in map(self._footer.row_group, groups):
                 widest = max(widest, footer.column(leaf).num_values // max(1, footer.num_rows))
-            check_width(widest, f"A row of column {self._nested[leaf]!r}")
+            values.check_width(widest, f"A row of column {self._nested[leaf]!r}")
         return max(1, BLOCK_BYTES // widest)

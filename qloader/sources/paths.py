@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape, has_magic
 from hashlib import sha256
+from shutil import copyfileobj
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ _NOTE_SUFFIXES = {
     *("json", "jsonl", "yaml", "yml", "toml", "xml", "csv", "tsv", "crc", "md5", "sha256", "lock"),
 }
 _WINDOW = 2**16
+_MOST_WINDOWS = 64
+_FETCH_BYTES = 2**25
 # Not every file in such a folder belongs to the data, so reading all would repeat or leak rows.
 _MANAGED_FOLDERS = {
     ("dataset_dict.json",): "datasets.load_from_disk({!r})['train']",
@@ -60,19 +64,32 @@ class File:
             raise InputError(f"{self.name}: the file has changed since the loader was made.")
         return pa.OSFile(self.path)
 
+    @contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """A local path to map. A remote file is fetched, and its mapping outlives the path."""
+        if self.is_local:
+            yield self.path
+            return
+        with NamedTemporaryFile() as copy, self.open() as file:
+            copyfileobj(file, copy, _FETCH_BYTES)
+            copy.flush()
+            yield copy.name
+
     def contents(self) -> pa.Buffer:
-        """Map a local file into memory, or fetch a remote one."""
-        with pa.memory_map(self.path) if self.is_local else self.open() as file:
+        """Map the file into memory."""
+        with self.on_disk() as path, pa.memory_map(path) as file:
             return file.read_buffer(self.size)
 
-    def digest(self, windows: int) -> bytes:
-        """Hash all of a small file, and windows from end to end of a large one."""
+    def digest(self, budget: int, footer: int) -> bytes:
+        """Hash the footer, and all of a file up to `budget` bytes or else windows of it."""
         hashed = sha256(str(self.size).encode())
-        size = min(self.size, _WINDOW)
-        count = min(windows, -(-self.size // size))
+        count = 1 if self.size <= budget else min(max(budget // _WINDOW, 2), _MOST_WINDOWS)
+        size = min(self.size, max(budget // count, _WINDOW))
         with self.reading(), self.open() as file:
             for start in np.linspace(0, self.size - size, count).astype(int).tolist():
                 hashed.update(file.read_at(size, start))
+            if footer > size:
+                hashed.update(file.read_at(footer, self.size - footer))
         return hashed.digest()
 
     def reading(self) -> AbstractContextManager[None]:

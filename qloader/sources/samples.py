@@ -63,6 +63,7 @@ class ListStore(SampleStore):
 
     stable = True
     digest = Store.digest
+    digest_bytes = 2**20  # each row takes a turn in Python
 
 
 def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:

@@ -1,7 +1,8 @@
 """A table made of stores: files, or data in memory, that give raw batches for a range of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from hashlib import sha256
@@ -17,7 +18,6 @@ from qloader.sources.base import Block, Table
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest_rows
 
 _SAMPLES = 16  # places in a store that its digest looks at
-_SAMPLE_BYTES = 2**18
 _FEWEST_MERGED_PARTS = 256
 
 
@@ -29,6 +29,8 @@ class Store(ABC):
     file: str | None = None
     groups: Sequence[int] | None = None  # rows in each unit that is decoded from its start
     stable: bool = True  # as `Table.stable`
+    digest_bytes: int = 2**25  # how much `digest` may read, which takes some tens of milliseconds
+    footer_bytes: int = 0  # at a file's end, where its statistics tell of every row
 
     @abstractmethod
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
@@ -38,13 +40,20 @@ class Store(ABC):
         """Yield rows from the start, a few at a time, before their size is known."""
         return self.read(0, self.rows, names, PROBE_ROWS)
 
+    def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:  # noqa: B027
+        """Refuse rows far larger than these columns' sizes, if that shows without decoding."""
+
+    def stored_bytes(self, name: Hashable) -> int:
+        """A column's size before compression, or 0 if that is not known without reading it."""
+        return 0
+
     def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
         """What a `read` may hold besides its batches."""
         return 0
 
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
         """Hash the rows: all of a small store, and samples from end to end of a large one."""
-        size = min(self.rows, max(1, _SAMPLE_BYTES // row_bytes))
+        size = min(self.rows, max(1, self.digest_bytes // _SAMPLES // row_bytes))
         count = min(_SAMPLES, -(-self.rows // size))
         hashed = sha256()
         for start in np.linspace(0, self.rows - size, count).astype(int).tolist():
@@ -74,6 +83,13 @@ class StoreTable(Converted, Table):
             if schema is None or getattr(store.layout, "schema", None) != schema:
                 with located(store.file, 0):
                     converter.admit(store.layout)
+        sizes = converter.sizes()
+        for store in self._stores:
+            with located(store.file, 0):
+                store.check_sizes(sizes)
+        for column, size in converter.object_bytes.items():  # the first rows may be the short ones
+            stored = sum(store.stored_bytes(column) for store in self._stores)
+            converter.object_bytes[column] = max(size, stored // int(self._starts[-1]))
         self.seeks = all(store.groups is None for store in self._stores)
         self.rounds_by_block = columns.transformer is not None  # as matrix products do
         self.stable = all(store.stable for store in self._stores)
@@ -108,7 +124,9 @@ class StoreTable(Converted, Table):
     @cached_property
     def _content(self) -> str:
         names, size = self.converter.names, self.working_bytes
-        digests = [store.digest(names, size) for store in self._stores if store.rows]
+        stores = [store for store in self._stores if store.rows]
+        with ThreadPoolExecutor(16) as pool:  # files may be remote
+            digests = list(pool.map(lambda store: store.digest(names, size), stores))
         return sha256(b"".join(digests)).hexdigest()[:16]
 
     def _head(self, names: list[Hashable]) -> Iterator[Any]:

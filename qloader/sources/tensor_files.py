@@ -1,6 +1,5 @@
 """NumPy's .npy and torch's .pt files. Neither is ever allowed to run code."""
 
-import io
 import pickle
 from math import prod
 
@@ -29,14 +28,10 @@ def open_npy(file: File) -> ArrayStore:
 
 def open_pt(file: File) -> ArrayStore:
     """Load a tensor, or a tuple, list or dict of them."""
-    can_map = file.is_local and file.magic.startswith(b"PK")
+    can_map = file.magic.startswith(b"PK")
     try:
-        data = torch.load(
-            file.path if can_map else io.BytesIO(file.contents()),
-            map_location="cpu",
-            weights_only=True,
-            mmap=can_map,
-        )
+        with file.on_disk() as path:
+            data = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError:
         raise _needs_unpickling(file) from None
     if isinstance(data, list):
