@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qloader.devices import resolve_device
 from qloader.encoding import Encoding, Plan
 from qloader.methods import Method, find_method
 from qloader.operators import describe, encode_op
@@ -48,7 +49,7 @@ def encode(
     if torch.compiler.is_compiling():
         return _through_operator(x, method, num_qubits, dtype, device, engine, bit_order, validate)
     settings = method, num_qubits, dtype, device, engine, bit_order
-    target = x.device if device is None else Encoding(method, device=device).default_device()
+    target = x.device if device is None else resolve_device(device)
     try:
         plan = _plan(x.shape[1], target, *settings)
     except TypeError:  # an argument that cannot be hashed is a wrong one: have it named

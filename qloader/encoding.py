@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from qloader.checks import check_rows
+from qloader.devices import empty_states, parse_device, resolve_device
 from qloader.engines import ENGINES, Writer, choose_engine
 from qloader.errors import InputError, require_count, require_one_of
-from qloader.memory import empty_states
 from qloader.methods import Method, find_method, require_qubits
 from qloader.primitives import Primitive
 
@@ -36,13 +36,18 @@ class Plan:
         """Raise `RowError` for the first row that cannot be encoded."""
         check_rows(self.primitive, x)
 
-    def run(self, x: Tensor, validate: bool = False) -> Tensor:
+    def allocate(self, rows: int) -> Tensor:
+        return empty_states(rows, self.primitive.num_qubits, self.dtype, self.device)
+
+    def fill(self, x: Tensor, states: Tensor, validate: bool = False) -> None:
         """Encode `(rows, width)` features on the current stream. Only `validate` waits for it."""
-        rows = x.shape[0]
-        states = empty_states(rows, self.primitive.num_qubits, self.dtype, self.device)
         # An engine notices a bad value as it passes; finding and naming it is the slow path.
-        if rows and self.write(x, states, validate):
+        if x.shape[0] and self.write(x, states, validate):
             self.check(x)
+
+    def run(self, x: Tensor, validate: bool = False) -> Tensor:
+        states = self.allocate(x.shape[0])
+        self.fill(x, states, validate)
         return states
 
 
@@ -66,23 +71,14 @@ class Encoding:
             object.__setattr__(self, "num_qubits", require_count("num_qubits", self.num_qubits))
             require_qubits(self.num_qubits)
         if self.device is not None:
-            object.__setattr__(self, "device", _parse_device(self.device))
+            object.__setattr__(self, "device", parse_device(self.device))
         require_one_of("dtype", self.dtype, (torch.complex64, torch.complex128))
         require_one_of("engine", self.engine, ("auto", *ENGINES))
         require_one_of("bit_order", self.bit_order, (None, "little", "big"))
 
     def default_device(self) -> torch.device:
         """The named device, else the current GPU, else the CPU."""
-        fallback = "cuda" if self.device is None and torch.cuda.is_available() else "cpu"
-        device = torch.device(fallback if self.device is None else self.device)
-        if device.type != "cuda":
-            return torch.device(device.type)
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(
-                f"device is {device}, but torch sees {torch.cuda.device_count()} GPUs. "
-                "Leave device out, or pass device='cpu'."
-            )
-        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+        return resolve_device(self.device)
 
     def lower(self, width: int) -> Primitive:
         """The primitive for rows of `width` features, on however many qubits they take."""
@@ -102,10 +98,3 @@ class Encoding:
 def make_plan(primitive: Primitive, dtype: torch.dtype, device: torch.device, engine: str) -> Plan:
     chosen = choose_engine(engine, primitive, dtype, device)
     return Plan(primitive, dtype, device, chosen.name, chosen.prepare(primitive, dtype, device))
-
-
-def _parse_device(device: torch.device | str | int) -> torch.device:
-    try:
-        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise InputError(f"device is 'cpu', 'cuda' or 'cuda:1', say, not {device!r}.") from None

@@ -1,17 +1,25 @@
 """Every use of GPU streams and events: a lane for copies, one for encoding, and the consumer's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, accelerator
 
+from qloader.encoding import Plan
 from qloader.sources.base import Column
 
 _GPU_CHUNK_BYTES = 128 << 20  # hides a launch's cost; three are alive at a time
 _CPU_CHUNK_BYTES = 8 << 20  # stays in cache until the consumer reads it
+
+
+class Launched(NamedTuple):
+    states: Tensor
+    done: torch.Event | None
 
 
 def lanes_for(device: torch.device) -> "Lanes":
@@ -42,19 +50,21 @@ class Lanes:
         """Bring a column to the device, within `copying`. It must outlive that block."""
         return torch.as_tensor(column).to(self.device)
 
-    def launch(self, run: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
-        """Start `run` on the encoding lane."""
-        return run(features)
+    def lend(self, features: Tensor) -> None:
+        """Let the encoding lane read what was made within `copying`."""
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> bool:
-        """Make all that was launched so far ready, and these tensors safe, for the consumer.
+    def launch(self, plan: Plan, features: Tensor) -> Launched:
+        """Start encoding on the encoding lane."""
+        return Launched(plan.run(features), None)
 
-        Returns whether any wait in here was for the encoding, and not for the consumer's own work.
-        """
-        return False
+    def hand_over(self, launched: Launched, uploads: Sequence[Tensor]) -> None:
+        """Make the states ready, and them and the uploads safe, on the consumer's stream."""
 
     def follow(self) -> None:
         """Hand the last tensors over again if the consumer has moved to another stream."""
+
+    def close(self) -> None:
+        """Make it safe to drop states that were launched, but never handed over."""
 
 
 class GpuLanes(Lanes):
@@ -67,10 +77,14 @@ class GpuLanes(Lanes):
         self.ahead_bytes = free // 4
 
         self._index: int = device.index
-        self._copy, self._encode = _side_streams(device)
+        self._copy, encode = _side_streams(device)
+        # An object of its own, since `with` keeps on it the stream to go back to.
+        self._encode = torch.Stream(encode.stream_id, encode.device_index, encode.device_type)
         self._consumer = accelerator.current_stream(self._index)
-        self._caught_up = torch.Event(device)
-        self._tensors: Sequence[Tensor] = ()
+        self._consumer_handle = _current_handle(self._index)
+        self._vacated = torch.Event(device)
+        self._events = cycle([torch.Event(device), torch.Event(device)])
+        self._handed: tuple[Launched, Sequence[Tensor]] | None = None
         # Earlier work may still be writing a transform's weights, or columns that lie on the GPU.
         # Threads read the latter from the default stream.
         self._copy.wait_stream(self._consumer)
@@ -91,6 +105,9 @@ class GpuLanes(Lanes):
         try:
             yield
         finally:
+            # Uploads are reused only once they are encoded, so a loop that never waits for the GPU
+            # would pile them up.
+            self._copy.wait_stream(self._encode)
             # This frees the pinned buffer for refilling, and spares the other lanes an event.
             self._copy.synchronize()
 
@@ -99,35 +116,45 @@ class GpuLanes(Lanes):
             torch.cuda.default_stream(column.device).synchronize()  # where it was gathered
         return torch.as_tensor(column).to(self.device, non_blocking=True)
 
-    def launch(self, run: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    def lend(self, features: Tensor) -> None:
         features.record_stream(self._encode)
-        with accelerator.device_index(self._index):  # `set_stream` also sets the device
-            current = accelerator.current_stream(self._index)
-            accelerator.set_stream(self._encode)
-            try:
-                return run(features)
-            finally:
-                accelerator.set_stream(current)
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> bool:
-        # A freed chunk is reused only once the consumer's stream has passed it, so a loop that
-        # never waits for the GPU would pile chunks up. Keep it within one chunk of the GPU.
-        self._caught_up.synchronize()
-        self._tensors = tensors
-        self._share()
-        self._caught_up.record(self._consumer)
-        return not self._encode.query()
+    def launch(self, plan: Plan, features: Tensor) -> Launched:
+        # The states are the consumer's memory, like any tensor that it makes, and so are reused the
+        # moment that it drops them. Its stream may still be reading what lay there before.
+        self.follow()
+        states = plan.allocate(features.shape[0])
+        self._vacated.record(self._consumer)
+        self._vacated.wait(self._encode)
+        with self._encode:
+            plan.fill(features, states)
+        done = next(self._events)
+        done.record(self._encode)
+        return Launched(states, done)
+
+    def hand_over(self, launched: Launched, uploads: Sequence[Tensor]) -> None:
+        self._handed = launched, uploads
+        assert launched.done is not None
+        launched.done.wait(self._consumer)
+        for tensor in (launched.states, *uploads):
+            # Or else its memory returns to its own stream while the consumer still reads it.
+            tensor.record_stream(self._consumer)
 
     def follow(self) -> None:
-        if accelerator.current_stream(self._index).stream_id != self._consumer.stream_id:
-            self._share()
+        if _current_handle(self._index) != self._consumer_handle:
+            self.close()
+            self._consumer = accelerator.current_stream(self._index)
+            self._consumer_handle = _current_handle(self._index)
+            if self._handed:
+                self.hand_over(*self._handed)
 
-    def _share(self) -> None:
-        self._consumer = consumer = accelerator.current_stream(self._index)
-        consumer.wait_stream(self._encode)
-        for tensor in self._tensors:
-            # Or else its memory returns to its own lane while the consumer still reads it.
-            tensor.record_stream(consumer)
+    def close(self) -> None:
+        self._consumer.wait_stream(self._encode)
+
+
+def _current_handle(index: int) -> int:
+    """The current stream, without the microseconds that a `Stream` object takes to make."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 @cache

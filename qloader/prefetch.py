@@ -9,6 +9,7 @@ launches the kernels, each for a *chunk* of several batches and one chunk ahead.
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from qloader.encoding import Encoding, Plan
 from qloader.errors import RowError
-from qloader.lanes import Lanes
+from qloader.lanes import Lanes, Launched
 from qloader.reader import Stage
 from qloader.sources.base import Source
 from qloader.threads import Ahead, Crew, label
@@ -59,35 +60,31 @@ class Prefetcher:
         uploaded = Ahead(crew, "qloader.copy", self._uploads(gathered))
         queue: deque[_Chunk] = deque()
 
-        def launch() -> tuple[_Chunk, Tensor]:
+        def launch() -> tuple[_Chunk, Launched]:
             chunk = queue.popleft()
             with label("qloader.encode"):
-                return chunk, lanes.launch(chunk.plan.run, chunk.features)
+                return chunk, lanes.launch(chunk.plan, chunk.features)
 
-        launched = None
-        while True:
-            began = clock()
-            if launched is None:
-                if not queue:
+        ahead = None
+        with closing(lanes):
+            while True:
+                began = clock()
+                if ahead is None and not queue:
                     with label("qloader.wait"):
                         queue.extend(next(uploaded, ()))
                     if not queue:
                         return
-                launched = launch()
-            (chunk, states), launched = launched, None
-
-            paused = clock()
-            if not lanes.hand_over([states, *chunk.storages]):
-                began += clock() - paused
-            if states.nbytes <= lanes.ahead_bytes:
-                if not queue and uploaded.ready:  # a slow source must not hold this chunk back
-                    queue.extend(next(uploaded))
-                if queue:
-                    launched = launch()
-            # Unlike `split`'s views, these share no autograd state, so one can be edited in place.
-            batches = assemble(states.unsafe_split_with_sizes(chunk.sizes), chunk.kept)
-            yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
-            del batches, states
+                chunk, launched = ahead or launch()
+                ahead = None
+                if launched.states.nbytes <= lanes.ahead_bytes:
+                    if not queue and uploaded.ready:  # a slow source must not hold this chunk back
+                        queue.extend(next(uploaded))
+                    ahead = launch() if queue else None
+                lanes.hand_over(launched, chunk.storages)
+                # Unlike `split`'s views, these share no autograd state: each can be edited in place.
+                batches = assemble(launched.states.unsafe_split_with_sizes(chunk.sizes), chunk.kept)
+                yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
+                del batches, launched
 
     def features(self, rows: Tensor) -> Tensor:
         """Apply the user's transform, if there is one."""
@@ -105,6 +102,7 @@ class Prefetcher:
         storages = []
         with lanes.copying(), label("qloader.copy"):
             features = self.features(lanes.upload(stage.block.features))
+            lanes.lend(features)
             for name, column in stage.block.kept.items():
                 if column.dtype == object:
                     kept[name] = [column[rows].tolist() for rows in _slices(sizes)]

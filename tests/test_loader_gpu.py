@@ -53,8 +53,8 @@ def test_a_slow_consumer_never_sees_reused_memory(validate, batch_size):
 def test_a_batch_is_ready_on_whichever_stream_asks_for_it(monkeypatch):
     from qloader.encoding import Plan
 
-    run = Plan.run
-    monkeypatch.setattr(Plan, "run", lambda *arguments: stall(10) or run(*arguments))
+    fill = Plan.fill
+    monkeypatch.setattr(Plan, "fill", lambda *arguments: stall(10) or fill(*arguments))
     streams = [torch.cuda.Stream(priority=-1) for _ in range(3)]
     loader = numbered(5000, 16)
     batches, readings = iter(loader), []
@@ -63,6 +63,24 @@ def test_a_batch_is_ready_on_whichever_stream_asks_for_it(monkeypatch):
             readings.append(read(next(batches)))
             assert torch.cuda.current_stream() == streams[step % 3]
     check(readings, 5000, 16)
+
+
+def test_states_that_were_never_handed_out_spoil_no_later_tensor(monkeypatch):
+    from qloader.encoding import Plan
+
+    fill = Plan.fill
+    monkeypatch.setattr(Plan, "fill", lambda *arguments: stall(20) or fill(*arguments))
+    for step, _ in enumerate(numbered(50_000, 16)):
+        if step == 40:
+            break
+    later = [torch.full((256, 2**16), 7, dtype=torch.complex64, device="cuda") for _ in range(3)]
+    torch.cuda.synchronize()
+    assert all((tensor == 7).all() for tensor in later)
+
+
+def test_uploads_do_not_pile_up_before_a_slow_consumer():
+    wide = np.ones((1, 2**15), np.float32).repeat(8192, 0)
+    assert peak_reserved(QuantumDataLoader(wide, "amplitude")) <= 512 * MIB
 
 
 def test_wide_rows_survive_the_pinned_buffers():

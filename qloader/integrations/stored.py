@@ -13,30 +13,41 @@ from torch import Tensor
 
 from qloader.arrays import Numbers, row_shape
 from qloader.columns import STATE
+from qloader.devices import empty_states
 from qloader.errors import InputError, RowError, require_one_of
 from qloader.libraries import is_instance
-from qloader.memory import empty_states
 from qloader.rows import as_tensor
 from qloader.values import Values, as_values, describe, first_present, number_type
 
 _MOST_VALUES = 2**31 - 1  # in one Arrow array of lists
+_MOST_PINNED_BYTES = 256 << 20  # torch keeps pinned memory for good
+_JOINED_BYTES = 1 << 20
 _TABLES = ("datasets.Dataset", "pandas.DataFrame", "polars.DataFrame")
 
 
-def interleaved(states: Tensor) -> np.ndarray:
-    """Return `(rows, 2 · 2**n)` real numbers on the host."""
-    return states.view(states.dtype.to_real()).cpu().numpy()
+def interleaved(states: Tensor, briefly: bool = False) -> np.ndarray:
+    """Return `(rows, 2 · 2**n)` real numbers on the host.
+
+    Those that are held `briefly` may take pinned memory, which a fork would not inherit.
+    """
+    numbers = states.view(states.dtype.to_real())
+    if briefly and numbers.is_cuda and numbers.nbytes <= _MOST_PINNED_BYTES:
+        return torch.empty_like(numbers, device="cpu", pin_memory=True).copy_(numbers).numpy()
+    return numbers.cpu().numpy()
 
 
 def as_arrow(rows: np.ndarray) -> pa.ChunkedArray:
     """View interleaved rows as a column of lists."""
     count, width = rows.shape
-    step = _MOST_VALUES // width
-    parts = (rows[start : start + step].reshape(-1) for start in range(0, count, step))
-    return pa.chunked_array(
-        pa.ListArray.from_arrays(np.arange(0, len(part) + 1, width, dtype=np.int32), part)
+    if width > _MOST_VALUES:
+        raise InputError("A state of 30 qubits is too long for an Arrow list. Use fewer qubits.")
+    step = _MOST_VALUES // max(width, 1)
+    parts = (rows[start : start + step] for start in range(0, count, step))
+    lists = [
+        pa.ListArray.from_arrays(np.arange(len(part) + 1, dtype=np.int32) * width, part.ravel())
         for part in parts
-    )
+    ]
+    return pa.chunked_array(lists, pa.list_(pa.from_numpy_dtype(rows.dtype)))
 
 
 def as_states(column: Any, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -56,7 +67,7 @@ def as_states(column: Any, *, dtype: torch.dtype | None = None) -> Tensor:
     column = _unformatted(_state_column(column))
     if isinstance(column, list | tuple) and isinstance(first_present(column), Tensor):
         column = _stacked(column)
-    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [as_values(column)]
+    chunks = _chunks(column) if isinstance(column, pa.ChunkedArray) else [as_values(column)]
     parts = _read([chunk for chunk in chunks if len(chunk)])
     if not parts:
         return torch.empty(0, 0, dtype=dtype or torch.complex64, device="cpu")
@@ -104,6 +115,15 @@ def _stacked(rows: Any) -> Any:
             "columns: pass torch.stack(column, dim=1), or give it collate_fn=list."
         )
     return rows
+
+
+def _chunks(column: pa.ChunkedArray) -> list[Values]:
+    """A shuffled data set has a chunk for each row, and those are quicker to join than to read."""
+    chunks = column.chunks
+    if len(column) > 2 * len(chunks) or not chunks:
+        return chunks
+    step = max(_JOINED_BYTES // max(chunks[0].nbytes, 1), 1)
+    return [pa.concat_arrays(chunks[start : start + step]) for start in range(0, len(chunks), step)]
 
 
 def _read(chunks: list[Values]) -> list[Any]:

@@ -12,8 +12,10 @@ A kernel is compiled once for each type of feature, and once more if `stride` is
 """
 
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -91,26 +93,33 @@ class _Flag(threading.local):
 _FLAG = _Flag()
 
 
+class _Loaded(NamedTuple):
+    run: Callable[..., None]
+    span: int
+    kernel: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
+
 class Program:
     """Launches that together write one primitive. Calling it is an engine's `Writer`."""
 
     def __init__(self, launches: list[Launch], chip: Chip, device: torch.device) -> None:
-        self.launches, self.chip, self.device = launches, chip, device
+        self.launches, self.chip, self._index = launches, chip, device.index
         self._scratch = max(launch.scratch for launch in launches)
-        self._compiled: dict[tuple[torch.dtype, bool], list[CompiledKernel]] = {}
+        self._loaded: dict[tuple[torch.dtype, bool], list[_Loaded]] = {}
+        self._kernels: list[CompiledKernel] = []  # their code stays loaded while they live
 
     def __call__(self, x: Tensor, states: Tensor, validate: bool) -> bool:
-        x = x.resolve_neg()  # kernels see memory, and not torch's lazy sign
-        flag = _FLAG.cleared() if validate else None
+        if x.is_neg():  # kernels see memory, and not torch's lazy sign
+            x = x.resolve_neg()
         scratch = None
         if self._scratch:
-            scratch = states.new_empty(len(x) * self._scratch, dtype=torch.float64)
+            scratch = states.new_empty(x.shape[0] * self._scratch, dtype=torch.float64)
+        flag = _FLAG.cleared() if validate else None
         if INTERPRETED:
             self._interpret(x, states, scratch, flag)
-        elif torch.cuda.current_device() == self.device.index:
-            self._launch(x, states, scratch, flag)
         else:
-            with torch.cuda.device(self.device):
+            with torch.accelerator.device_index(self._index):
                 self._launch(x, states, scratch, flag)
         return validate and _FLAG.word[0] != 0
 
@@ -120,21 +129,36 @@ class Program:
         """Call the compiled kernels directly: `kernel[grid]` takes longer than a small batch."""
         row_stride, stride = x.stride()
         kind = x.dtype, stride == 1
-        if not (kernels := self._compiled.get(kind)):
-            target = triton.runtime.driver.active.get_current_target()
-            kernels = [launch.compile(*kind, self.chip, target) for launch in self.launches]
-            self._compiled[kind] = kernels
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        if kind not in self._loaded:
+            self._loaded[kind] = self._load(*kind)
+        stream, amplitudes = torch._C._cuda_getCurrentRawStream(self._index), states.numel()
         arguments = (
-            *(x.data_ptr(), row_stride, stride, states.data_ptr(), x.shape[0]),
+            x.data_ptr(), row_stride, stride, states.data_ptr(), x.shape[0],
             0 if scratch is None else scratch.data_ptr(),
-            *((0, 0) if flag is None else (flag.data_ptr(), 1)),
-        )
-        for launch, kernel in zip(self.launches, kernels, strict=True):
-            grid = (-(-states.numel() // launch.span), 1, 1)
-            kernel[grid](*arguments, *launch.constants.values(), stream=stream)
+            0 if flag is None else flag.data_ptr(), 0 if flag is None else 1,
+        )  # fmt: skip
+        for run, span, kernel, constants in self._loaded[kind]:
+            run(-(-amplitudes // span), 1, 1, stream, *kernel, *arguments, *constants)
         if flag is not None:
-            torch.accelerator.current_stream(self.device.index).synchronize()
+            torch.accelerator.current_stream(self._index).synchronize()
+
+    def _load(self, features: torch.dtype, adjacent: bool) -> list[_Loaded]:
+        target = triton.runtime.driver.active.get_current_target()
+        with ThreadPoolExecutor() as pool:
+            jobs = [
+                pool.submit(each.compile, features, adjacent, self.chip, target)
+                for each in self.launches
+            ]
+        self._kernels.extend(kernels := [job.result() for job in jobs])
+        return [
+            _Loaded(
+                kernel.run,
+                launch.span,
+                (kernel.function, kernel.packed_metadata, None, None, None),  # and no hooks
+                tuple(launch.constants.values()),
+            )
+            for launch, kernel in zip(self.launches, kernels, strict=True)
+        ]
 
     def _interpret(
         self, x: Tensor, states: Tensor, scratch: Tensor | None, flag: Tensor | None

@@ -36,7 +36,7 @@ def one_hot_kernel(
 
 
 def launches(primitive: OneHot, chip: Chip) -> list[Launch]:
-    span = 1024 if primitive.digits == 1 else 4096
+    span = 512 if primitive.digits == 1 else 4096
     columns = min(span, 1 << primitive.num_qubits)
     constants = dict(
         N=primitive.num_qubits,

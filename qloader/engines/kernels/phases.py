@@ -67,19 +67,32 @@ def cross(
 
 
 @triton.jit
+def outside(
+    source: tl.tuple, base: tl.tensor, OUTSIDE: tl.constexpr, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What the bits of `base` OUTSIDE the tile add: to each other bit's single, and to θ itself."""
+    if OUTSIDE:
+        k = tl.arange(0, 32)
+        is_set = bit(base & OUTSIDE, k)
+        terms = _term(source, k[:, None] % FORM.n, k[None, :] % FORM.n, FORM)
+        repeated = (is_set[:, None] != 0) & (k[:, None] > k[None, :])
+        fields = tl.sum(tl.where(repeated, 0, terms * is_set[None, :]), 1)
+        return fields, tl.sum(fields * is_set)
+    else:
+        return base * 0, base * 0
+
+
+@triton.jit
 def own(
-    source: tl.tuple, a: tl.tensor, A: tl.constexpr, base: tl.tensor, OUTSIDE: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A group's singles and pairs, and its pairs with the bits of `base` that are OUTSIDE the tile."""
+    source: tl.tuple, a: tl.tensor, A: tl.constexpr, fields: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """A group's singles and pairs, and its share of the `fields` from outside."""
     total = a * 0
-    m = tl.arange(0, 32) % FORM.n
-    is_set = bit(base & OUTSIDE, tl.arange(0, 32))
     for k in tl.static_range(32):
         if (A >> k) & 1:
             field = _field(source, tl.cast(k, tl.int32), a, A & ((2 << k) - 1), FORM)
-            if OUTSIDE:
-                field += tl.sum(is_set * _term(source, tl.cast(k, tl.int32), m, FORM))
+            if len(fields.shape):
+                field += tl.sum(tl.where(tl.arange(0, 32) == k, fields, 0))
             total += bit(a, k) * field
     return total
 
@@ -87,15 +100,11 @@ def own(
 @triton.jit
 def phase(
     source: tl.tuple, i: tl.tensor, I: tl.constexpr, j: tl.tensor, J: tl.constexpr,
-    base: tl.tensor, OUTSIDE: tl.constexpr, FORM: tl.constexpr,
+    around: tl.tuple, FORM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """θ(base + i + j) for indices along two axes. The sums are cheapest with `i` on the last."""
-    N: tl.constexpr = FORM.n
-    total = own(source, i, I, base, OUTSIDE, FORM)
+    """θ for indices along two axes, with `around` from `outside`. `i` is best on the last axis."""
+    fields, total = around
     if FORM.constant:
-        total += _coefficient(source, N * (N + 1) // 2, FORM)
-    if OUTSIDE:
-        k, m = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
-        both = bit(base & OUTSIDE, k) * bit(base & OUTSIDE, m) * (k <= m)
-        total += tl.sum(both * _term(source, k % N, m % N, FORM))
-    return total + own(source, j, J, base, OUTSIDE, FORM) + cross(source, i, I, j, J, FORM)
+        total += _coefficient(source, FORM.n * (FORM.n + 1) // 2, FORM)
+    total += own(source, i, I, fields, FORM)
+    return total + own(source, j, J, fields, FORM) + cross(source, i, I, j, J, FORM)

@@ -13,7 +13,7 @@ import triton.language as tl
 from qloader.engines.kernels.arithmetic import cis, multiply, not_finite, report, spread
 from qloader.engines.kernels.hadamard import damping, hadamard, halves, parity
 from qloader.engines.kernels.launch import Chip, Launch
-from qloader.engines.kernels.phases import Form, cross, own, phase
+from qloader.engines.kernels.phases import Form, cross, outside, own, phase
 from qloader.primitives import QuadraticPhase
 
 
@@ -54,7 +54,8 @@ def pass_kernel(
         j = spread(tl.arange(0, RUN), LOW, GAP)[:, None]
         row = (base + i) >> N if ROWS * COLUMNS > 1 << N else base >> N
         source = (x + tl.minimum(row, rows - 1) * row_stride, stride)
-        theta = phase(source, i, I, j, J, base.to(tl.int32), ((1 << N) - 1) ^ I ^ J, FORM)
+        around = outside(source, base.to(tl.int32), ((1 << N) - 1) ^ I ^ J, FORM)
+        theta = phase(source, i, I, j, J, around, FORM)
         d_re, d_im = cis(theta.T.reshape(ROWS, COLUMNS))
     if START:
         re, im = d_re, d_im
@@ -97,21 +98,20 @@ def fold_kernel(
     J: tl.constexpr = SIDE - 1
     I: tl.constexpr = J * SIDE
     H: tl.constexpr = ((1 << FOLD) - 1) * AREA
-    OUTSIDE: tl.constexpr = ((1 << N) - 1) ^ H ^ I ^ J
     first = tl.program_id(0).to(tl.int64) * TILES
-    base = (first * AREA).to(tl.int32)
     source = (x + (first * AREA >> N) * row_stride, stride)
     _check(source, flag, checked, FORM)
+    around = outside(source, (first * AREA).to(tl.int32), ((1 << N) - 1) ^ H ^ I ^ J, FORM)
 
     i, j = tl.arange(0, SIDE)[:, None] * SIDE, tl.arange(0, SIDE)[None, :]
-    q_re, q_im = cis(phase(source, j, J, i, I, base, OUTSIDE, FORM))
+    q_re, q_im = cis(phase(source, j, J, i, I, around, FORM))
     # The complex product as a real one: U has a column for its real part and one for its imaginary
     # part, which are a quarter turn apart, and V has the rows that match.
     k = tl.arange(0, max(16, 2 << FOLD))  # 16 is the matrix units' least depth
     h = k // 2
     quarter = (k % 2).to(tl.int64 if FORM.double else tl.int32) << (62 if FORM.double else 30)
     h_u, h_v = h[None, :] * AREA, h[:, None] * AREA
-    u_turn = cross(source, h_u, H, i, I, FORM) + own(source, h_u, H, base, OUTSIDE, FORM)
+    u_turn = cross(source, h_u, H, i, I, FORM) + own(source, h_u, H, around[0], FORM)
     u = tl.where(h[None, :] < 1 << FOLD, cis(u_turn - quarter[None, :])[0], 0)
     v_re, v_im = cis(cross(source, j, J, h_v, H, FORM) + quarter[:, None])
     for t in range(TILES):

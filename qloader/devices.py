@@ -1,4 +1,4 @@
-"""Allocate states, with an error that says what would fit."""
+"""Find the device, and room on it for the states."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,28 @@ from torch import Tensor
 from qloader.errors import InputError
 
 _MEMINFO = Path("/proc/meminfo")
+
+
+def parse_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f"device is 'cpu', 'cuda' or 'cuda:1', say, not {device!r}.") from None
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """The device as its tensors name it. None stands for the current GPU, or else the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = parse_device(device)
+    if device.type != "cuda":
+        return torch.device(device.type)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {device}, but torch sees {torch.cuda.device_count()} GPUs. "
+            "Leave device out, or pass device='cpu'."
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
 def empty_states(rows: int, num_qubits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
