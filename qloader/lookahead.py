@@ -4,10 +4,10 @@ It would save a position one batch too late, and set an epoch after its pass has
 a loader no hook for either, so these look at who is calling.
 """
 
-import inspect
 from typing import Any
 
 from qloader.checkpoint import Position
+from qloader.libraries import running
 
 
 def trained_position(taken: Position) -> Position | None:
@@ -26,7 +26,5 @@ def finished_epochs() -> int | None:
 
 
 def _fit_loop(method: str) -> Any:
-    frame, name = inspect.currentframe(), f"_FitLoop.{method}"
-    while frame is not None and frame.f_code.co_qualname != name:
-        frame = frame.f_back
+    frame = running(f"_FitLoop.{method}")
     return frame and frame.f_locals["self"]

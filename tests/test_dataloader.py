@@ -57,6 +57,14 @@ def assert_delivered(loader, rows, device=DEVICE):
     assert sorted(flat(ids_of(batches))) == list(range(rows))
 
 
+def assert_fails(loader, message):
+    batches = iter(loader)
+    with pytest.raises(ValueError, match=message):
+        list(batches)
+    if loader.num_workers:  # left to the garbage collector, each would take five seconds to end
+        batches._shutdown_workers()
+
+
 class Stream(IterableDataset):
     """Shuffles differently in every process, and may shard itself by worker."""
 
@@ -103,8 +111,7 @@ def test_pin_memory(workers):
     for loader in both(list(features_of(range(4))), workers, pin_memory=True):
         assert [(type(states), states.is_cuda) for states in loader] == [(torch.Tensor, True)]
     for loader in both([np.array([np.nan])], workers, pin_memory=True):
-        with pytest.raises(ValueError, match="row 0: feature 0 is NaN"):
-            list(loader)
+        assert_fails(loader, "row 0: feature 0 is NaN")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -159,8 +166,7 @@ def test_errors_name_the_row(workers, bad, problem):
     rows = samples(50)
     rows[41]["x"] = np.array(bad)
     for loader, row in zip(both(rows, workers), (1, 41), strict=True):
-        with pytest.raises(ValueError, match=f"row {row}, column 'x': .*{problem}"):
-            list(loader)
+        assert_fails(loader, f"row {row}, column 'x': .*{problem}")
 
 
 def test_the_collator_goes_on_after_a_bad_batch():
@@ -183,11 +189,13 @@ def test_mistakes_say_what_to_do():
         "Make it before": DataLoader(
             samples(2), collate_fn=lambda rows: QuantumCollator("angle")(rows), num_workers=1
         ),
+        "make another collator": DataLoader(
+            [[0.1], [0.1, 0.2]], collate_fn=QuantumCollator("angle")
+        ),
         "only once": through(QuantumDataset(iter(samples(50)), "angle"), 2),
     }
     for message, loader in cases.items():
-        with pytest.raises(ValueError, match=message):
-            list(loader)
+        assert_fails(loader, message)
 
 
 def test_copies_work_without_their_original():
@@ -228,6 +236,15 @@ def test_a_stream_gives_each_row_once_whether_or_not_it_shards_itself(make):
         assert_delivered(loader, 50)
 
 
+def test_set_epoch_reaches_a_stream_in_a_persistent_worker():
+    stream = datasets.Dataset.from_dict(columns(50)).to_iterable_dataset(5).shuffle(seed=0)
+    dataset = QuantumDataset(stream, "angle")
+    loader = through(dataset, 1, persistent_workers=True)
+    first = ids_of(loader)
+    dataset.set_epoch(3)
+    assert first != ids_of(loader) == ids_of(dataset)
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_workers_give_exactly_their_ranks_batches(shuffle, drop_last):
@@ -266,8 +283,7 @@ def test_workers_refuse_a_position_within_an_epoch():
     dataset = QuantumDataset(columns(50), "angle", batch_size=8)
     next(iter(dataset))
     dataset.load_state_dict(dataset.state_dict())
-    with pytest.raises(ValueError, match="num_workers=0"):
-        list(through(dataset, 1))
+    assert_fails(through(dataset, 1), "num_workers=0")
     dataset.set_epoch(4)
     next(iter(through(dataset, 1)))
     with pytest.raises(ValueError, match="num_workers=0"):
@@ -278,5 +294,4 @@ def test_workers_refuse_data_that_has_changed(tmp_path):
     np.save(tmp_path / "0.npy", np.ones((3, 2)))
     dataset = QuantumDataset(tmp_path, "angle")
     np.save(tmp_path / "1.npy", np.ones((3, 2)))
-    with pytest.raises(ValueError, match="had 3 rows and now has 6"):
-        list(through(dataset, 1))
+    assert_fails(through(dataset, 1), "had 3 rows and now has 6")

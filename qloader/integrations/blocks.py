@@ -1,6 +1,7 @@
 """One batch at a time: its columns to a block, and the block's features to states."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from qloader.batches import columns_of
 from qloader.columns import Columns
 from qloader.converter import Converter
 from qloader.encoding import Encoding
-from qloader.errors import RowError
+from qloader.errors import InputError, RowError
 from qloader.rows import as_tensor, to_device
 from qloader.sources.base import Block, Column
 from qloader.transformers import apply_function, blame_function
@@ -32,7 +33,13 @@ class Converters:
         key = (type(batch), *columns_of(batch))
         if key not in self._made:
             self._made[key] = Converter(self.columns, batch)
-        return self._made[key], self._made[key].block(batch)
+        try:
+            return self._made[key], self._made[key].block(batch)
+        except RowError as error:
+            with suppress(InputError):
+                Converter(self.columns, batch).block(batch)  # the batch is sound in itself
+                error.problem += " For another data set, make another collator or mapper."
+            raise
 
 
 def encode_features(
@@ -63,9 +70,7 @@ def kept_batches(block: Block, device: torch.device) -> dict[Hashable, Any]:
 def _kept(column: Column, device: torch.device) -> Tensor | list[Any]:
     if isinstance(column, Tensor):
         return column.to(device)
-    return column.tolist() if column.dtype == object else writable_tensor(column).to(device)
-
-
-def writable_tensor(array: np.ndarray) -> Tensor:
-    """View an array, or copy it if it is strided, or read-only as Arrow's memory is."""
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    if column.dtype == object:
+        return column.tolist()
+    writable = np.require(column, requirements=["C", "W"])  # which Arrow's memory is not
+    return torch.from_numpy(writable).to(device)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from qloader.errors import InputError, RowError
 from qloader.integrations.blocks import encode_features, kept_batches
 from qloader.integrations.callers import collates_items, pins_without_workers, splits_again
 from qloader.integrations.delivery import Parcel, Recipient, Unpinned, in_worker
+from qloader.integrations.epochs import SharedEpochs, Start
 from qloader.integrations.workers import as_only_worker, this_worker, worker_order
 from qloader.loader import QuantumDataLoader
 from qloader.order import Order
@@ -25,7 +26,7 @@ from qloader.sources.base import Block, Stream, Table
 from qloader.sources.samples import can_restart
 from qloader.threads import Crew
 
-_COUNTERS = 64  # for ranks, and for each one's workers; sharing one only skips epochs
+_REOPENED = ("_source", "_reader", "_worker_reader")
 
 
 class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
@@ -42,9 +43,13 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
     """
 
     def __iter__(self) -> Iterator[Any]:
-        worker = this_worker()
-        batches = super().__iter__() if worker is None else self._parcels(worker)
-        return self._for_dataloader(batches, encoded=worker is None)
+        if (worker := this_worker()) is None:
+            return self._for_dataloader(super().__iter__(), encoded=True)
+        order = self._order() if self._is_forked else self._order_when_copied
+        assert order is not None
+        # Counted now, as every worker gets this far in every pass.
+        start = self._epochs.take(order.rank, worker.id, worker.num_workers)
+        return self._for_dataloader(self._parcels(worker, order, start), encoded=False)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch, also in persistent workers.
@@ -61,7 +66,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
                 "QuantumDataLoader, which prepare leaves as it is."
             )
         super().set_epoch(epoch)
-        self._tell_workers()
+        self._epochs.restart(self._upcoming, self._epoch_was_set)
 
     def state_dict(self) -> dict[str, Any]:
         """As the loader's, but only without workers, which read ahead of the consumer.
@@ -69,50 +74,40 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
         >>> QuantumDataset([[0.1], [0.2]], "angle").state_dict()["batch"]
         0
         """
-        if this_worker() is not None or self._passes.any():
+        if this_worker() is not None or self._epochs.moved:
             raise _no_checkpoints()
         return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As the loader's. Workers can start at an epoch's beginning only."""
         super().load_state_dict(state)
-        self._tell_workers()
+        self._epochs.restart(self._upcoming, self._epoch_was_set)
 
     def __getstate__(self) -> dict[str, Any]:
         # Sources hold locks and open files, and a spawned worker has no `torch.distributed`.
         state = {name: value for name, value in vars(self).items() if name not in _REOPENED}
         return state | {"_order_when_copied": self._order()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._start.share_memory_()
-        self._passes.share_memory_()
+    @cached_property
+    def _source(self) -> Table | Stream:  # type: ignore[override]
+        """A copy opens the source once it needs it, which in a worker it never does."""
+        return super()._open(*self._arguments)
 
-    def __getattr__(self, name: str) -> Any:
-        """Open a copy's source once it is needed, which in a worker it never is."""
-        if name not in ("_source", "_reader"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._source = super()._open(*self._arguments)
-        self._reader = Reader(self._source)
-        return vars(self)[name]
+    @cached_property
+    def _reader(self) -> Reader:  # type: ignore[override]
+        return Reader(self._source)
 
     def _open(self, source: Any, columns: Columns) -> Table | Stream:
         self._register()
         self._arguments = source, columns
         self._order_when_copied: Order | None = None
-        # Shared, since workers are copies that start anew each epoch, or never hear from here.
-        self._start = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
-        self._passes = self._start.new_zeros(_COUNTERS, _COUNTERS).share_memory_()
+        self._epochs = SharedEpochs()
         is_one_shot = _is_one_shot(source)  # before opening it starts an iteration
         opened = super()._open(source, columns)
         self._is_stream = isinstance(opened, Stream)
         self._is_one_shot = self._is_stream and is_one_shot
         self._rows = opened.part_rows.sum() if isinstance(opened, Table) else None
         return opened
-
-    def _tell_workers(self) -> None:
-        self._start.numpy()[:] = self._upcoming
-        self._passes.zero_()
 
     def _for_dataloader(self, batches: Iterator[Any], encoded: bool) -> Iterator[Any]:
         if collates_items(sys._getframe(1)):
@@ -140,33 +135,26 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
             )
         return Reader(source)
 
-    def _parcels(self, worker: Any) -> Iterator[Parcel]:
+    def _parcels(self, worker: Any, whole: Order, start: Start) -> Iterator[Parcel]:
+        if start.position.batch:
+            raise _no_checkpoints()
         # Only a stream's own code knows whether it shards by worker, or repeats its order in
         # another process. One reader is right either way.
         if self._is_stream and worker.id:
             return
         with in_worker(), as_only_worker() if self._is_stream else nullcontext(), Crew() as crew:
             reader = self._worker_reader
-            order = self._order() if self._is_forked else self._order_when_copied
-            assert order is not None
-            epoch = self._take_epoch(order.rank, worker.id)
-            if isinstance(reader.source, Table):
-                order = worker_order(order, reader.source, worker.id, worker.num_workers)
-                if order is None:
-                    return
-            reader.batch_count(order)  # raises if the ranks would differ
+            if start.chosen is not None:
+                reader.source.set_epoch(start.chosen)
+            reader.batch_count(whole)  # raises if the ranks would differ
+            order = worker_order(whole, reader.source, worker.id, worker.num_workers)
+            if order is None:
+                return
             reader.warn_if_unmixed(order)
-            for stage in reader.stages(order, epoch, 0, crew):
-                rows = stage.source_rows()
-                for start, stop in pairwise(accumulate(stage.sizes, initial=0)):
-                    yield self._parcel(select(stage.block, slice(start, stop)), rows[start:stop])
-
-    def _take_epoch(self, rank: int, worker: int) -> int:
-        epoch, batch = self._start.tolist()
-        if batch:
-            raise _no_checkpoints()
-        passes = self._passes[rank % _COUNTERS, worker % _COUNTERS]
-        return epoch + int(passes.add_(1)) - 1
+            for stage in reader.stages(order, *start.position, crew):
+                numbers = stage.source_rows()
+                for rows in starmap(slice, pairwise(accumulate(stage.sizes, initial=0))):
+                    yield self._parcel(select(stage.block, rows), numbers[rows])
 
     def _receive(self, block: Block, origin: np.ndarray, device: torch.device) -> Any:
         def locate(error: RowError) -> None:
@@ -175,9 +163,6 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
 
         states = encode_features(block.features, self._encoding, self._transform, device, locate)
         return self._source.assemble([states], kept_batches(block, device))[0]
-
-
-_REOPENED = ("_source", "_reader", "_worker_reader")
 
 
 def _is_one_shot(source: Any) -> bool:

@@ -1,6 +1,7 @@
 """How a batch gets through a `DataLoader`, from a worker that must not touch the GPU.
 
-A worker returns a *parcel* of features. The main process unpickles it, and that encodes it.
+A worker returns a *parcel* of features. The main process unpickles it, and that encodes it. Its
+columns are NumPy arrays, which cross the pipe faster than tensors cross shared memory.
 """
 
 import os
@@ -11,17 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 
 from qloader.encoding import Encoding
 from qloader.errors import InputError, RowError
-from qloader.integrations.blocks import writable_tensor
 from qloader.integrations.callers import in_pin_thread
-from qloader.sources.base import Block, Column
-
-_PIPE_BYTES = 256 << 10  # more than this goes faster as a tensor, through shared memory
+from qloader.sources.base import Block
 
 Address = tuple[int, int]  # a process, and an object in it
 _recipients: "WeakValueDictionary[Address, Recipient]" = WeakValueDictionary()
@@ -57,7 +54,7 @@ class Recipient(ABC):
                 f"This {type(self).__name__} was made inside a DataLoader's worker, so the main "
                 "process cannot encode its batches. Make it before the DataLoader."
             )
-        return Parcel(address, Block(_for_travel(block.features), block.kept), origin)
+        return Parcel(address, block, origin)
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Parcel:
     origin: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.address, self.block.features, self.block.kept, self.origin)
+        return _arrive, (self.address, self.block, self.origin)
 
     def __getitem__(self, key: object) -> NoReturn:
         raise InputError(
@@ -116,17 +113,11 @@ def in_worker() -> Iterator[None]:
         raise InputError(str(error)) from None
 
 
-def _for_travel(features: Column) -> Column:
-    if isinstance(features, np.ndarray) and features.nbytes > _PIPE_BYTES:
-        return writable_tensor(features)
-    return features
-
-
-def _arrive(address: Address, features: Column, kept: dict[Any, Column], origin: Any) -> Any:
+def _arrive(address: Address, block: Block, origin: Any) -> Any:
     try:
         recipient = _recipients[address]
         device = recipient._encoding.default_device()
-        batch = recipient._receive(Block(features, kept), origin, device)
+        batch = recipient._receive(block, origin, device)
     except Exception as error:
         return _Failure(error)
     if device.type != "cuda" or not in_pin_thread():

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,10 +69,12 @@ class QuantumMapper:
             return self._map_dict(batch, call)
         if is_instance(batch, "pandas.DataFrame"):
             return batch.assign(**{STATE: list(self._states(batch, call))})
-        if isinstance(batch, pa.Table | pa.RecordBatch):
-            return batch.append_column(STATE, self._arrow_states(batch, call))
+        if isinstance(batch, pa.Table):
+            return batch.append_column(STATE, as_arrow(self._states(batch, call)))
+        if isinstance(batch, pa.RecordBatch):
+            return batch.append_column(STATE, as_arrow(self._states(batch, call)).combine_chunks())
         if is_instance(batch, "polars.DataFrame"):
-            states = pa.table({STATE: self._arrow_states(batch.to_arrow(), call)})
+            states = pa.table({STATE: as_arrow(self._states(batch.to_arrow(), call))})
             return batch.hstack(type(batch)(states))
         raise InputError(
             f"QuantumMapper takes named columns, not a {type(batch).__name__}. Choose columns with "
@@ -85,7 +86,12 @@ class QuantumMapper:
         batched = is_instance(batch, _LAZY_BATCH) if is_lazy else call.batched
         if batched is None:
             batched = self._is_batch(batch)
-        states = self._states(_as_batch(batch, batched, is_lazy, call), call)
+        rows = _as_batch(batch, batched, is_lazy, call)
+        if is_lazy and batched and call.merges:
+            # `map` copies a returned array twice, and writes an Arrow column of its input as it is.
+            batch[STATE] = as_arrow(self._states(rows, call, briefly=True))
+            return {}
+        states = self._states(rows, call)
         added = {STATE: states if batched else states[0]}
         # Columns that are returned would be written again, and escape `remove_columns`.
         return added if is_lazy or call.merges else {**batch, **added}
@@ -106,12 +112,7 @@ class QuantumMapper:
             )
         return True
 
-    def _arrow_states(self, batch: pa.Table | pa.RecordBatch, call: Call) -> Any:
-        states = self._states(batch, call)
-        column = as_arrow(states) if len(states) else pa.chunked_array([], _list_of(states.dtype))
-        return column if isinstance(batch, pa.Table) else column.combine_chunks()
-
-    def _states(self, batch: Any, call: Call) -> np.ndarray:
+    def _states(self, batch: Any, call: Call, briefly: bool = False) -> np.ndarray:
         if STATE in columns_of(batch):
             raise InputError(
                 f"There is already a column named {STATE!r}, which is where the states go. "
@@ -124,13 +125,14 @@ class QuantumMapper:
         device, transform = self._device(), self._converters.columns.device_transform
         try:
             converter, block = self._converters.convert(batch)
-            encode = partial(encode_features, block.features, self._encoding, transform, device)
-            return interleaved(encode(converter.name_column))
+            locate = converter.name_column
+            states = encode_features(block.features, self._encoding, transform, device, locate)
         except RowError as error:
             error.row += call.first_row or 0
             if call.first_row is None:
                 error.problem += " (The row is counted within its batch.)"
             raise
+        return interleaved(states, briefly)
 
     def _device(self) -> torch.device:
         is_forked = os.getpid() != _IMPORTED_BY
@@ -154,7 +156,3 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | pa.Array | pa.ChunkedArray) or bool(
         getattr(value, "ndim", 0)
     )
-
-
-def _list_of(dtype: np.dtype) -> pa.DataType:
-    return pa.list_(pa.from_numpy_dtype(dtype))

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from qloader.order import Order, Spans, total_rows
-from qloader.sources.base import Table
+from qloader.sources.base import Stream, Table
 
 # A batch holds one worker's rows, so under shuffle those must be a fair sample of the rank's.
 _FEWEST_PARTS = 16
@@ -61,9 +61,11 @@ class WorkerOrder(Order):
         return super()._permutation(length, *key, self.worker, self.workers)
 
 
-def worker_order(whole: Order, table: Table, worker: int, workers: int) -> Order | None:
+def worker_order(whole: Order, table: Table | Stream, worker: int, workers: int) -> Order | None:
     """Return a worker's order, or None if it has no rows. Only so many share as can mix well."""
-    if whole.shuffle:
+    if isinstance(table, Stream):
+        workers = 1
+    elif whole.shuffle:
         workers = min(workers, whole.batch_count(total_rows(table)) // _FEWEST_BATCHES)
         if not table.seeks:
             workers = min(workers, len(whole.spans(table, 0)) // _FEWEST_PARTS)

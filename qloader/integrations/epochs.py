@@ -1,0 +1,49 @@
+"""The epoch of a worker's pass, which the main process is never asked for."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from qloader.checkpoint import Position
+
+_RANKS, _WORKERS = 8, 32  # beyond these, counters are shared, which only skips epochs
+
+
+class Start(NamedTuple):
+    """Where a worker's pass begins."""
+
+    position: Position
+    chosen: int | None  # the epoch that the user set, if they did
+
+
+class SharedEpochs:
+    """Counts each worker's passes, in memory that outlives it and reaches it while it persists."""
+
+    def __init__(self) -> None:
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int64, device="cpu").share_memory_()
+
+        self._start = zeros(3)
+        self._passes = zeros(_RANKS, _WORKERS, _WORKERS)  # by rank, number of workers and worker
+        self._passes_before = zeros(_RANKS, _WORKERS)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: tensor.share_memory_() for name, tensor in state.items()})
+
+    @property
+    def moved(self) -> bool:
+        """Whether workers have begun a pass since the last `restart`."""
+        return bool((self._passes.numpy().max(2) > self._passes_before.numpy()).any())
+
+    def restart(self, position: Position, chosen: bool) -> None:
+        """Make the next pass begin at a position."""
+        self._start.numpy()[:] = *position, chosen
+        # The most, since a slow worker may have yet to count a pass that was broken off.
+        self._passes_before.numpy()[:] = self._passes.numpy().max(2)
+
+    def take(self, rank: int, worker: int, workers: int) -> Start:
+        """Count a worker's pass."""
+        epoch, batch, chosen = self._start.tolist()
+        team = rank % _RANKS, workers % _WORKERS
+        passes = int(self._passes[team][worker % _WORKERS].add_(1) - self._passes_before[team])
+        return Start(Position(epoch + max(passes - 1, 0), batch), epoch if chosen else None)
