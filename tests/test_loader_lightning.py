@@ -12,10 +12,12 @@ import pytest
 import torch
 from fake_sources import NumberedTable, features_of, flat, loader_over
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
-from qloader import QuantumDataLoader
+from qloader import QuantumDataLoader, QuantumDataset
 
 ROWS, STEPS, EPOCHS = 65, 5, 3  # STEPS in an epoch
+ARGUMENTS = {"batch_size": 8, "shuffle": True, "device": "cpu"}
 
 
 class Recorder(lightning.LightningModule):
@@ -32,7 +34,7 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(checkpoint=None, callbacks=()):
+def fit(checkpoint=None, callbacks=(), loader=None):
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
@@ -44,7 +46,8 @@ def fit(checkpoint=None, callbacks=()):
         logger=False,
     )
     model = Recorder()
-    loader = loader_over(NumberedTable([5] * 13), batch_size=8, shuffle=True, device="cpu")
+    if loader is None:
+        loader = loader_over(NumberedTable([5] * 13), **ARGUMENTS)
     trainer.fit(model, loader, ckpt_path=checkpoint)
     return model.seen
 
@@ -53,6 +56,9 @@ def main(folder):
     every_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     runs = {0: fit(callbacks=[every_step])}
     runs |= {step: fit(folder / f"step={step}.ckpt") for step in (2, 5, 7, 9, 10)}
+    data = {"x": features_of(range(ROWS)), "id": list(range(ROWS))}
+    dataset = QuantumDataset(data, "angle", **ARGUMENTS)
+    runs["workers"] = fit(loader=DataLoader(dataset, batch_size=None, num_workers=2))
     (folder / f"{torch.distributed.get_rank()}.json").write_text(json.dumps(runs))
 
 
@@ -60,13 +66,15 @@ def test_two_ranks_see_each_row_once_and_resume_exactly(tmp_path):
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1"}
     subprocess.run([sys.executable, __file__, tmp_path], check=True, env=environment, timeout=200)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    epochs = [
-        flat(flat(runs["0"][step : step + STEPS] for runs in ranks))
-        for step in range(0, STEPS * EPOCHS, STEPS)
-    ]
-    assert all(sorted(rows) == list(range(ROWS)) for rows in epochs)
-    assert len(set(map(tuple, epochs))) == EPOCHS
+    for name in ("0", "workers"):
+        epochs = [
+            flat(flat(runs[name][step : step + STEPS] for runs in ranks))
+            for step in range(0, STEPS * EPOCHS, STEPS)
+        ]
+        assert all(sorted(rows) == list(range(ROWS)) for rows in epochs)
+        assert len(set(map(tuple, epochs))) == EPOCHS
     for runs in ranks:
+        del runs["workers"]
         for step, seen in runs.items():
             assert seen == runs["0"][int(step) :], step
 
