@@ -324,3 +324,35 @@ def test_tensors_on_a_gpu_stay_there():
     assert block.features.is_cuda
     assert block.features.tolist() == expected.tolist()
     assert block.kept["label"].data_ptr() == data["label"].data_ptr()
+
+
+def test_later_batches_are_held_to_the_first():
+    def tensors(*shape):
+        values = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, *shape)))
+        return pa.table({"x": values})
+
+    refusal(iter([tensors(2, 3), tensors(3, 2)]), "row 2", "3 × 2 values")
+    refusal(iter([np.ones(2)] * 32 + [np.ones(3)]), "row 32", "3 values")
+    unshaped = pa.table({"x": pa.array([[None]], pa.list_(pa.list_(pa.int8())))})
+    refusal(iter([pa.table({"x": [1.0]}), unshaped]), "row 1", "a list")
+    refusal(iter([pa.table({"x": [1.0]}), pa.table({"z": [1.0]})]), "Column 'x' is missing")
+    refusal(np.ones((3, 0)), "row 0", "no features")
+    refusal({"x": [None, None]}, "only nulls", fill_null=0)
+    refusal({"x": X, "count": 3}, "Column 'count' is a int")
+
+
+def test_rows_that_are_all_null_or_not_masked():
+    batches = [pa.table({"x": pa.array(rows, pa.list_(pa.int8()))}) for rows in ([[1]], [None])]
+    assert read(iter(batches), fill_null=7)[0].tolist() == [[1], [7]]
+    assert read(np.ma.masked_greater(X, 9))[0].tolist() == X.tolist()
+    assert read(X.astype(np.longdouble))[0].tolist() == X.tolist()
+
+
+def test_kept_categories_and_dates():
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame(
+        {"x": X[:2], "kind": polars.Series(["b", "a"], dtype=polars.Categorical)}
+    )
+    assert read(frame)[1]["kind"].tolist() == ["b", "a"]
+    days = np.array(["2020-01-02", "2021-03-04"], "datetime64[D]")
+    assert read({"x": X[:2], "day": days})[1]["day"].tolist() == list(days)

@@ -259,6 +259,15 @@ def test_a_duckdb_connection_stays_usable():
     assert sum(map(len, blocks(source))) == 1_500_000
 
 
+def test_duckdb_is_asked_for_a_block_at_a_time():
+    connection = pytest.importorskip("duckdb").connect()
+    query = connection.sql("select range(i, i + 256) as x from range(20000) as t(i)")
+    values = next(open_source(query, Columns()).read(0)).features
+    while isinstance(values, np.ndarray):
+        values = values.base
+    assert len(values) <= 2**22  # the bytes that the block is a view of
+
+
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_a_dataloader_keeps_its_batches_and_its_order(own_generator):
     def make():
@@ -467,6 +476,8 @@ def test_a_frame_in_a_tuple():
 def test_near_misses_are_told_what_to_pass():
     refusal([X, IDS], "(X, y)")
     refusal([table(), table()], "Concatenate")
+    refusal(NAMED["polars"]().lazy(), "collect()")
+    refusal(Dataset(), "__len__")
     refusal("", "path is empty")
     refusal(Subset(tensors(), [0, ROWS]), f"row {ROWS} of a data set of {ROWS}")
     assert_reads(Subset(chunked(), [1, -1]), [1, ROWS - 1])
@@ -582,3 +593,21 @@ def test_a_shuffling_dataloader_resumes_in_its_order(own_generator, workers, ste
     assert resumed.state_dict() == state
     torch.set_rng_state(random_state)
     assert [rows for _ in range(2 if steps < 7 else 1) for rows in rows_of(resumed)] == expected
+
+
+def test_identity_follows_every_kind_of_column():
+    def identity(column):
+        return open_source({"x": X[:2], "other": column}, Columns(features="x")).identity()
+
+    def tensor_type(value):
+        return pa.FixedShapeTensorArray.from_numpy_ndarray(np.full((2, 2), value))
+
+    makers = [tensor_type, lambda n: pa.array([str(n)] * 2), lambda n: [str(n)] * 2]
+    for make in [*makers, lambda n: [np.full(1, n), np.full(2, n)]]:
+        assert identity(make(1)) == identity(make(1)) != identity(make(2))
+
+
+def test_a_dataloader_that_must_be_read_on_to_find_the_width():
+    samples = [None] * 5 + list(X[:3])
+    loader = DataLoader(samples, 2, collate_fn=lambda rows: {"x": rows})
+    assert read(loader, features="x", fill_null=0)[0].tolist() == [[0] * 4] * 5 + X[:3].tolist()

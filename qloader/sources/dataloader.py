@@ -4,9 +4,9 @@ import random
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -27,23 +27,16 @@ class LoaderStream(BatchStream):
     batched = already_split = True
 
     def __init__(self, loader: DataLoader, columns: Columns) -> None:
-        self._loader, self._columns = loader, columns
-        self._restored: dict[str, Any] = {}
-        samplers: list[Any] = [getattr(loader.batch_sampler, "sampler", None), loader.sampler]
-        # torch's random samplers have this attribute, which is None for the global generator.
-        generators = [s.generator for s in samplers if hasattr(s, "generator")]
-        generators = [torch.default_generator if g is None else g for g in generators]
-        self._generator = next((g for g in generators if isinstance(g, torch.Generator)), None)
-
+        self._passes = passes = _Passes(loader, columns)
         dataset = loader.dataset
         restarts = can_restart(dataset) if isinstance(dataset, IterableDataset) else True
-        owners = {id(o): o for o in (loader, loader.batch_sampler, *samplers, dataset)}
+        owners = {id(o): o for o in (loader, loader.batch_sampler, *_samplers(loader), dataset)}
         super().__init__(
             "DataLoader",
-            self._pass,
+            passes.start,
             columns,
             restarts=restarts,
-            peek=self._peek if restarts else None,
+            peek=passes.peek if restarts else None,
             owners=list(owners.values()),
         )
         for name, reader in self.converter.kept.items():
@@ -53,42 +46,67 @@ class LoaderStream(BatchStream):
             self.length = len(loader)
 
     def own_order(self) -> dict[str, Any]:
-        if self._restored or self._generator is None:
-            return super().own_order() | self._restored
-        state = b64encode(zlib.compress(self._generator.get_state().numpy().tobytes())).decode()
-        return super().own_order() | {"random": state, "warm": self._loader._iterator is not None}
+        return super().own_order() | self._passes.random_state()
 
     def restore(self, own_order: Mapping[str, Any]) -> None:
         super().restore(own_order)
-        self._restored = {key: own_order[key] for key in ("random", "warm") if key in own_order}
+        self._passes.restored = {k: own_order[k] for k in ("random", "warm") if k in own_order}
 
-    def _pass(self) -> Iterator[Any]:
-        saved, self._restored = self._restored, {}
-        if not saved or self._generator is None:
-            yield from self._batches(self._loader)
-            return
-        users_state = torch.get_rng_state()
-        # Persistent workers draw a seed when they start, and none in later epochs.
-        self._loader._iterator = iter(self._loader) if saved["warm"] else None
-        state = bytearray(zlib.decompress(b64decode(saved["random"])))
-        self._generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
-        first = list(islice(rest := self._batches(self._loader), 1))  # this draws the order
-        torch.set_rng_state(users_state)
-        yield from first
-        yield from rest
 
-    def _peek(self) -> Iterator[Any]:
+class _Passes:
+    """Starts a `DataLoader`'s passes, from a saved random state if it has one.
+
+    As part of the stream this would make a cycle, and workers that are left to the garbage
+    collector take seconds to end.
+    """
+
+    def __init__(self, loader: DataLoader, columns: Columns) -> None:
+        self._loader, self._columns = loader, columns
+        self.restored: dict[str, Any] = {}
+        # torch's random samplers have this attribute, which is None for the global generator.
+        generators = [s.generator for s in _samplers(loader) if hasattr(s, "generator")]
+        generators = [torch.default_generator if g is None else g for g in generators]
+        self._generator = next((g for g in generators if isinstance(g, torch.Generator)), None)
+
+    def random_state(self) -> dict[str, Any]:
+        """What the next pass would draw its order from."""
+        if self.restored or self._generator is None:
+            return self.restored
+        state = b64encode(zlib.compress(self._generator.get_state().numpy().tobytes())).decode()
+        return {"random": state, "warm": self._loader._iterator is not None}
+
+    def start(self) -> Iterator[Any]:
+        saved, self.restored = self.restored, {}
+        if saved and self._generator is not None:
+            return self._started(self._loader, self._rewound(self._generator, saved))
+        return self._started(self._loader, nullcontext())
+
+    def peek(self) -> Iterator[Any]:
         # A copy without workers of its own, or persistent ones would count this as an epoch.
         loader = copy(self._loader)
         loader._iterator = None
-        with _same_random_state(loader.generator, self._generator):
-            first = list(islice(rest := self._batches(loader), 1))
-        yield from first
-        yield from rest
+        return self._started(loader, _same_random_state(loader.generator, self._generator))
 
-    def _batches(self, loader: DataLoader) -> Iterator[Any]:
+    def _started(self, loader: DataLoader, drawing: AbstractContextManager[None]) -> Iterator[Any]:
+        """Yield the batches. The first, for which the order is drawn, is read within `drawing`."""
         is_default = loader.collate_fn is default_collate
-        return (_as_batch(batch, is_default, self._columns) for batch in loader)
+        with drawing:
+            first = list(islice(rest := iter(loader), 1))
+        for batch in chain(first, rest):
+            yield _as_batch(batch, is_default, self._columns)
+
+    @contextmanager
+    def _rewound(self, generator: torch.Generator, saved: dict[str, Any]) -> Iterator[None]:
+        with _same_random_state():
+            # Persistent workers draw a seed when they start, and none in later epochs.
+            self._loader._iterator = iter(self._loader) if saved["warm"] else None
+            state = bytearray(zlib.decompress(b64decode(saved["random"])))
+            generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+            yield
+
+
+def _samplers(loader: DataLoader) -> list[Any]:
+    return [getattr(loader.batch_sampler, "sampler", None), loader.sampler]
 
 
 @contextmanager
