@@ -225,7 +225,7 @@ class QuantumDataLoader:
         if loading.world_size is not None:
             shown |= {"rank": loading.rank, "world_size": loading.world_size}
         arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())
-        return f"QuantumDataLoader({self._source.name}, {arguments})"
+        return f"{type(self).__name__}({self._source.name}, {arguments})"
 
     def _open(self, source: Any, columns: Columns) -> Table | Stream:
         return open_source(source, columns)
