@@ -374,14 +374,14 @@ def test_a_data_set_on_the_gpu_goes_through_the_loader():
         ]
 
 
-WIDE = np.random.default_rng(1).uniform(0.1, 3, (ROWS, 128))
+WIDE = np.random.default_rng(1).uniform(0.1, 3, (ROWS, 512))
 
 
 def pairs_of(loader):
     return [[column.cpu().tolist() for column in batch] for batch in loader]
 
 
-@pytest.mark.parametrize("buffer_bytes", [20_000, 2**30])
+@pytest.mark.parametrize("buffer_bytes", [80_000, 2**30])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_wide_arrays_are_gathered_in_place_and_in_the_same_order(shuffle, buffer_bytes):
     def loader(source):

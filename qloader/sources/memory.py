@@ -30,8 +30,8 @@ from qloader.values import as_values, describe, number_type
 
 SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray")
 
-# To work out where a shuffled row lies costs about as much as to copy this into the buffer.
-_WIDE_ROW_BYTES = 512
+# Narrower rows come faster from the buffer, which need not work out where a shuffled row lies.
+_WIDE_ROW_BYTES = 4096
 
 
 class ArrayStore(Store):
