@@ -101,7 +101,7 @@ def _unformatted(column: Any) -> Any:
     if is_instance(column, "polars.Series"):
         return column.to_arrow()
     if is_instance(column, "pandas.Series"):
-        return column.to_numpy()
+        return column.tolist()
     if isinstance(column, pa.ListScalar | pa.ExtensionScalar):
         return _unformatted(column.value) if hasattr(column, "value") else column.values
     return column if hasattr(column, "__len__") else list(column)
