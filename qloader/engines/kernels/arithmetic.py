@@ -9,13 +9,11 @@ import math
 import triton
 import triton.language as tl
 
-TAU = tl.constexpr(math.tau)
-
 
 @triton.jit
 def to_turn(x: tl.tensor, FREQUENCY: tl.constexpr, REAL: tl.constexpr) -> tl.tensor:
     """FREQUENCY·x radians as a turn, as wide as the float type REAL."""
-    turns = x.to(tl.float64) * (FREQUENCY / TAU)
+    turns = x.to(tl.float64) * (FREQUENCY / math.tau)
     # Adding 1.5·2^k rounds to a multiple of 2^(k-52), and leaves that multiple in the low bits.
     fraction = turns - ((turns + 1.5 * 2.0**52) - 1.5 * 2.0**52)
     if REAL == tl.float32:
@@ -36,7 +34,7 @@ def cis(turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     BITS: tl.constexpr = turn.dtype.primitive_bitwidth
     REAL: tl.constexpr = tl.float32 if BITS == 32 else tl.float64
     TERMS: tl.constexpr = 5 if BITS == 32 else 8
-    angle = (turn << 2).to(REAL) * (TAU / 4 / 2.0**BITS)
+    angle = (turn << 2).to(REAL) * (math.tau / 4 / 2.0**BITS)
     square = angle * angle
     cos = tl.full((), _taylor(2 * TERMS - 2), REAL)
     sin = tl.full((), _taylor(2 * TERMS - 1), REAL)
