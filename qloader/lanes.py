@@ -1,6 +1,6 @@
 """Every use of GPU streams and events: a lane for copies, one for encoding, and the consumer's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import cycle
@@ -57,8 +57,8 @@ class Lanes:
         """Start encoding on the encoding lane."""
         return Launched(plan.run(features), None)
 
-    def hand_over(self, launched: Launched, uploads: Sequence[Tensor]) -> None:
-        """Make the states ready, and them and the uploads safe, on the consumer's stream."""
+    def hand_over(self, launched: Launched, kept: Collection[object]) -> None:
+        """Make the states ready, and them and the kept columns safe, on the consumer's stream."""
 
     def follow(self) -> None:
         """Hand the last tensors over again if the consumer has moved to another stream."""
@@ -84,7 +84,7 @@ class GpuLanes(Lanes):
         self._consumer_handle = _current_handle(self._index)
         self._vacated = torch.Event(device)
         self._events = cycle([torch.Event(device), torch.Event(device)])
-        self._handed: tuple[Launched, Sequence[Tensor]] | None = None
+        self._handed: tuple[Launched, Collection[object]] | None = None
         # Earlier work may still be writing a transform's weights, or columns that lie on the GPU.
         # Threads read the latter from the default stream.
         self._copy.wait_stream(self._consumer)
@@ -132,13 +132,14 @@ class GpuLanes(Lanes):
         done.record(self._encode)
         return Launched(states, done)
 
-    def hand_over(self, launched: Launched, uploads: Sequence[Tensor]) -> None:
-        self._handed = launched, uploads
+    def hand_over(self, launched: Launched, kept: Collection[object]) -> None:
+        self._handed = launched, kept
         assert launched.done is not None
         launched.done.wait(self._consumer)
-        for tensor in (launched.states, *uploads):
-            # Or else its memory returns to its own stream while the consumer still reads it.
-            tensor.record_stream(self._consumer)
+        for tensor in (launched.states, *kept):
+            if isinstance(tensor, Tensor):
+                # Or else its memory returns to its own stream while the consumer still reads it.
+                tensor.record_stream(self._consumer)
 
     def follow(self) -> None:
         if _current_handle(self._index) != self._consumer_handle:

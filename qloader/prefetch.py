@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +25,11 @@ from qloader.threads import Ahead, Crew, label
 from qloader.transformers import apply_function, blame_function
 
 
+# With more batches alive at once, Python's collector would take them for long-lived objects, and
+# every so often stop to scan the whole process.
+_CHUNK_BATCHES = 128
+
+
 class _Chunk(NamedTuple):
     """Batches that are on the device, and are encoded in one launch."""
 
@@ -32,8 +37,7 @@ class _Chunk(NamedTuple):
     features: Tensor
     sizes: list[int]
     skip: int  # as in `Stage`
-    kept: dict[Hashable, Sequence[Any]]  # each column's batches
-    storages: list[Tensor]  # the tensors that those are views of
+    kept: dict[Hashable, Any]  # a tensor or a list for each column
 
 
 class Encoded(NamedTuple):
@@ -80,9 +84,9 @@ class Prefetcher:
                     if not queue and uploaded.ready:  # a slow source must not hold this chunk back
                         queue.extend(next(uploaded))
                     ahead = launch() if queue else None
-                lanes.hand_over(launched, chunk.storages)
-                # Unlike `split`'s views, these share no autograd state: each can be edited in place.
-                batches = assemble(launched.states.unsafe_split_with_sizes(chunk.sizes), chunk.kept)
+                lanes.hand_over(launched, chunk.kept.values())
+                kept = {name: _split(column, chunk.sizes) for name, column in chunk.kept.items()}
+                batches = assemble(_split(launched.states, chunk.sizes), kept)
                 yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
                 del batches, launched
 
@@ -98,36 +102,33 @@ class Prefetcher:
 
     def _upload(self, stage: Stage) -> list[_Chunk]:
         lanes, sizes = self.lanes, stage.sizes
-        kept: dict[Hashable, Sequence[Any]] = {}
-        storages = []
         with lanes.copying(), label("qloader.copy"):
             features = self.features(lanes.upload(stage.block.features))
             lanes.lend(features)
-            for name, column in stage.block.kept.items():
-                if column.dtype == object:
-                    kept[name] = [column[rows].tolist() for rows in _slices(sizes)]
-                else:
-                    storages.append(lanes.upload(column))
-                    kept[name] = storages[-1].unsafe_split_with_sizes(sizes)
+            kept = {
+                name: column if column.dtype == object else lanes.upload(column)
+                for name, column in stage.block.kept.items()
+            }
             plan = self.encoding.plan(features.shape[1], lanes.device)
             if self.encoding.validate:
                 self._check(plan, features, stage)
 
-        step = max(lanes.chunk_bytes // (plan.state_bytes * max(*sizes, 1)), 1)
-        groups = [slice(start, start + step) for start in range(0, len(sizes), step)]
-        pieces = features.unsafe_split_with_sizes([sum(sizes[group]) for group in groups])
-        return [
+        step = lanes.chunk_bytes // (plan.state_bytes * max(*sizes, 1))
+        step = min(max(step, 1), _CHUNK_BATCHES)
+        groups = [sizes[start : start + step] for start in range(0, len(sizes), step)]
+        rows = list(map(sum, groups))
+        pieces = zip(*(_split(column, rows) for column in (features, *kept.values())), strict=True)
+        chunks = [
             _Chunk(
                 plan,
                 piece,
-                sizes[group],
-                max(stage.skip - group.start, 0),
-                {name: batches[group] for name, batches in kept.items()},
-                storages,
+                group,
+                max(stage.skip - at * step, 0),
+                dict(zip(kept, others, strict=True)),
             )
-            for group, piece in zip(groups, pieces, strict=True)
-            if group.stop > stage.skip
+            for at, (group, (piece, *others)) in enumerate(zip(groups, pieces, strict=True))
         ]
+        return chunks[stage.skip // step :]
 
     def _check(self, plan: Plan, features: Tensor, stage: Stage) -> None:
         try:
@@ -141,5 +142,8 @@ class Prefetcher:
             raise
 
 
-def _slices(sizes: list[int]) -> Iterator[slice]:
-    return starmap(slice, pairwise(accumulate(sizes, initial=0)))
+def _split(column: Any, sizes: list[int]) -> Sequence[Any]:
+    if isinstance(column, Tensor):
+        # Unlike `split`'s views, these share no autograd state, so one can be edited in place.
+        return column.unsafe_split_with_sizes(sizes)
+    return [list(column[low:high]) for low, high in pairwise(accumulate(sizes, initial=0))]

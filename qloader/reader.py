@@ -206,8 +206,9 @@ def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, budg
                 blocks = Ahead(crew, "qloader.decode", blocks)
             ring.fill(max(int(position), start), blocks)
 
-    for _ in range(min(threads, len(spans))):
-        crew.spawn("qloader.decode", work)
+    with lock:  # a thread starts slowly while others are at work
+        for _ in range(min(threads, len(spans))):
+            crew.spawn("qloader.decode", work)
 
 
 def _read_span(table: Table, part: int, start: int, stop: int, skip: int) -> Iterator[Block]:

@@ -32,7 +32,14 @@ def compile_kernels(name):
     amd = warp == 64
     target = GPUTarget("hip" if amd else "cuda", arch, warp)
     jobs = [("amplitude", 14, 2**14), ("amplitude", 16, 2**15), ("basis", 9, 1), ("phase", 14, 14)]
-    jobs += [("iqp", 8, 36), ("iqp", 24, 300), (presets.ZZFeatureMap(), 12, 12)]
+    jobs += [
+        ("iqp", 8, 36),
+        ("iqp", 12, 78),
+        ("iqp", 13, 91),
+        ("iqp", 17, 153),
+        ("iqp", 24, 300),
+        (presets.ZZFeatureMap(), 12, 12),
+    ]
     for dtype in (torch.complex64, torch.complex128):
         # As the engines choose: consumer cards and the T4 do without some or all matrix units.
         matrix_units = arch != 75 and (dtype == torch.complex64 or arch not in (86, 89))

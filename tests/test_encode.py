@@ -157,6 +157,7 @@ def test_the_choice_of_engine():
     assert chosen(IQP) == chosen(IQP, torch.complex128) == "tensor-core"
     assert chosen(IQP, capability=(8, 9)) == "tensor-core"
     assert chosen(IQP, torch.complex128, capability=(8, 9)) == "cuda"
+    assert chosen(QuadraticPhase(6, big_endian=False, closed=True)) == "cuda"
     assert chosen(IQP, capability=(7, 5)) == "cuda"
     assert chosen(IQP, hip="7.0") == chosen(Normalize(3, 8), hip="7.0") == "rocm"
     assert engines.choose_engine("auto", IQP, torch.complex64, torch.device("cpu")).name == "torch"

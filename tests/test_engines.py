@@ -23,7 +23,9 @@ def test_states_match_the_formula(method, engine, dtype, n, rows):
 
 @every_iqp_engine
 @both_precisions
-@pytest.mark.parametrize(("n", "bit_order"), [(7, "little"), (14, "big"), (17, "little")])
+@pytest.mark.parametrize(
+    ("n", "bit_order"), [(7, "little"), (10, "little"), (14, "big"), (17, "little")]
+)
 def test_iqp_across_tiles_and_passes(engine, dtype, n, bit_order):
     x = features("iqp", n, 2 if n < 17 else 1)
     states = encode_on(engine, x, "iqp", num_qubits=n, dtype=dtype, bit_order=bit_order)

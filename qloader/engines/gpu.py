@@ -11,6 +11,8 @@ from torch import Tensor
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Primitive, QuadraticPhase
 
+_FLOAT64_TENSOR_CORES = {(8, 0), (9, 0)}  # by compute capability
+
 
 class TritonEngine(Engine):
     """Runs the kernels. Triton is imported only once there is a job for it."""
@@ -82,10 +84,8 @@ class TensorCoreEngine(TritonEngine):
     def is_fastest(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> bool:
         if not isinstance(primitive, QuadraticPhase) or self.obstacle(primitive, device):
             return False
-        # Only data-centre chips multiply float64 on their tensor cores.
-        if dtype == torch.complex128 and torch.cuda.get_device_capability(device) not in _FLOAT64:
+        n, double = primitive.num_qubits, dtype == torch.complex128
+        if double and torch.cuda.get_device_capability(device) not in _FLOAT64_TENSOR_CORES:
             return False
-        return primitive.hadamard_layers > 0 and primitive.num_qubits >= 4
-
-
-_FLOAT64 = {(8, 0), (9, 0)}
+        # On fewer qubits, butterflies stay within a warp's registers and win.
+        return primitive.hadamard_layers > 0 and n >= (10 if double else 12)

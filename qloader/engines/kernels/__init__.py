@@ -1,6 +1,6 @@
 """Triton kernels, written once for NVIDIA and AMD. Importing this package imports Triton.
 
-Each module holds a primitive's kernels, then the function that lays them out as launches.
+Each primitive has its kernels, and a function that lays them out as launches.
 """
 
 from functools import partial
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from qloader.engines.base import Writer
-from qloader.engines.kernels import normalize, one_hot, product, quadratic
+from qloader.engines.kernels import normalize, one_hot, passes, product
 from qloader.engines.kernels.launch import INTERPRETED, Chip, Launch, Program
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.quadratic import coefficients
@@ -25,7 +25,7 @@ def launches(primitive: Primitive, chip: Chip) -> list[Launch]:
         case Product():
             return product.launches(primitive, chip)
         case QuadraticPhase():
-            return quadratic.launches(primitive, chip)
+            return passes.launches(primitive, chip)
 
 
 def program(primitive: Primitive, chip: Chip, device: torch.device) -> Writer:
@@ -37,4 +37,4 @@ def program(primitive: Primitive, chip: Chip, device: torch.device) -> Writer:
 
 
 def hadamard_program(num_qubits: int, chip: Chip, device: torch.device) -> Writer:
-    return Program(quadratic.hadamard_launches(num_qubits, chip), chip, device)
+    return Program(passes.hadamard_launches(num_qubits, chip), chip, device)

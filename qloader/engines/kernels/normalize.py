@@ -93,7 +93,7 @@ def launches(primitive: Normalize, chip: Chip) -> list[Launch]:
         held, parts = 4096, min(held // 4096, 1024)
         constants = dict(WIDTH=width, PARTS=parts, COLUMNS=held)
         measure = [Launch(measure_kernel, (1 << n) // parts, constants, scratch=2 * parts)]
-    span = max(held, 2048)
+    span = max(held, 1024 if n < 8 else 2048)
     columns = min(span, 1 << n)
     constants = dict(
         N=n, WIDTH=width, PARTS=parts, ROWS=span // columns, COLUMNS=columns, HELD=held

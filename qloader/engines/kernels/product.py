@@ -15,7 +15,7 @@ def _qubit(
     """(re, im) of |0⟩, then of |1⟩. Each is its SERIES of weights on 1, cos φ, sin φ, cos 2φ, …"""
     # Higher harmonics magnify rounding, so they are summed in float64.
     cos, sin = cis(to_turn(feature, FREQUENCY, REAL if len(SERIES[0]) == 3 else tl.float64))
-    parts = ()
+    parts = ()  # type: tl.tuple
     for part in tl.static_range(4):
         total = tl.full(cos.shape, SERIES[part][0], cos.dtype)
         cos_m, sin_m = cos, sin
@@ -80,7 +80,7 @@ def product_kernel(
         re, im = tl.reduce((tl.where(above, f_re, 1), tl.where(above, f_im, 0)), 0, multiply)
         re, im = re.to(REAL), im.to(REAL)
     bad = row < 0
-    high = ()
+    high = ()  # type: tl.tuple
     for j in tl.static_range(LOW + HIGH):
         feature = tl.load(first + tl.minimum(row, rows - 1) * row_stride + j * step)
         bad |= not_finite(feature)
@@ -98,7 +98,7 @@ def product_kernel(
 def launches(primitive: Product, chip: Chip) -> list[Launch]:
     n = primitive.num_qubits
     store_bits = 7 + chip.amd + (not chip.double)  # four warps write 16 bytes per thread at once
-    high = min(4, max(0, n - 3))
+    high = min(3 if len(primitive.sines) == 1 else 4, max(0, n - 3))
     low = min(n - high, store_bits)
     rows = 1 << (max(store_bits, 10 - high) - low)
     waves = [w for pair in zip(primitive.cosines, primitive.sines, strict=True) for w in pair]
