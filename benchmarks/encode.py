@@ -24,7 +24,7 @@ from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
 
 from qloader import QloaderError, encode, presets
-from qloader.encoding import Encoding
+from qloader.encoding.plan import Encoding
 from qloader.engines import ENGINES
 
 METHODS = ["amplitude", "angle", "basis", "phase", "iqp-z", "iqp"]

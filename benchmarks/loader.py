@@ -9,9 +9,7 @@ kernel cache. It needs `qumat-qdp`, whose native and Triton paths run only where
 """
 
 import argparse
-import json
 import math
-import os
 import statistics
 import tempfile
 import time
@@ -29,6 +27,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import qumat_qdp
 import torch
+from measure import DEVICE, ON_GPU, Result, at_least, at_most, parser, report, seconds
 from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -38,10 +37,6 @@ from qloader import QuantumDataLoader
 BATCH = 64
 GROUPS = 128
 PEER_SECONDS = 0.6  # a peer is timed on as many rows as it reads in this long
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-
-Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -132,16 +127,6 @@ def check(data: Data, loader: QuantumDataLoader) -> None:
     assert np.array_equal(torch.cat(seen).sort().values.cpu().numpy(), data.labels)
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The time until the device has done the work too."""
-    synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
-    synchronize()
-    began = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - began
-
-
 def drain(batches: Iterable[Any]) -> None:
     for _ in batches:
         pass
@@ -228,6 +213,7 @@ class Run:
             shuffled = our_rates(data, data.parquet, self.options.repeats, shuffle=True)
             yield {
                 "shape": data.name,
+                "rows": data.rows,
                 "ours": plain,
                 "shuffled": shuffled,
                 "peers": peers,
@@ -242,6 +228,7 @@ class Run:
             decode = data.rows / seconds(partial(pq.read_table, data.parquet(1)))
             yield {
                 "shape": data.name,
+                "rows": data.rows,
                 "ours": ours,
                 "bare_decode": decode,
                 "first_over_decode": at_least(ours["first"] / decode, min(0.9, 10 * peer / decode)),
@@ -253,7 +240,12 @@ class Run:
         dataset = datasets.Dataset(data.table, fingerprint=data.name)
         ours = our_rates(data, lambda: dataset, self.options.repeats, shuffle=True)
         peer = peer_rate(lambda: DataLoader(dataset, BATCH, shuffle=True))
-        yield {"ours": ours, "dataloader": peer, "over_peer": at_least(ours["first"] / peer, 50)}
+        yield {
+            "rows": data.rows,
+            "ours": ours,
+            "dataloader": peer,
+            "over_peer": at_least(ours["first"] / peer, 50),
+        }
 
     def training(self) -> Iterator[Result]:
         data = self.data["angle-12"]
@@ -301,14 +293,6 @@ CASES = {
 }
 
 
-def at_least(value: float, target: float) -> Result:
-    return {"value": value, "at_least": target, "met": value >= target}
-
-
-def at_most(value: float, target: float) -> Result:
-    return {"value": value, "at_most": target, "met": value <= target}
-
-
 def prepare(options: argparse.Namespace, folder: Path) -> dict[str, Data]:
     """Make the rows and the Parquet files side by side, before anything is timed."""
     with ThreadPoolExecutor() as pool:
@@ -327,46 +311,18 @@ def prepare(options: argparse.Namespace, folder: Path) -> dict[str, Data]:
     return data
 
 
-def show(value: Any) -> str:
-    if isinstance(value, dict) and "met" in value:
-        return f"{value['value']:.3g} ({'met' if value['met'] else 'MISSED'})"
-    if isinstance(value, dict):
-        return "[" + "  ".join(f"{key} {show(item)}" for key, item in value.items()) + "]"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-    return str(value)[:60]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every file's size")
-    parser.add_argument("--repeats", type=int, default=2, help="timed runs, for a median")
-    parser.add_argument("--dir", type=Path, help="where to put about 22 GB of temporary files")
-    parser.add_argument("--out", type=Path, help="write the results here, as JSON")
-    options = parser.parse_args()
-
-    report: Result = {
-        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
-        "cores": os.cpu_count(),
-        "versions": {library.__name__: library.__version__ for library in (torch, pa, datasets)},
-        "scale": options.scale,
-        "results": [],
-    }
-    began = time.perf_counter()
+def measure(options: argparse.Namespace) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
         run = Run(prepare(options, Path(folder)), options)
         for case in options.cases:
-            print(f"{case}, from {time.perf_counter() - began:.0f} s", flush=True)
-            for result in CASES[case](run):
-                print(" ", show(result)[1:-1], flush=True)
-                report["results"].append({"case": case, **result})
-                if options.out:  # after each, so that a run that is cut short leaves its results
-                    options.out.write_text(json.dumps(report, indent=2) + "\n")
+            yield from ({"case": case, **result} for result in CASES[case](run))
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parser(__doc__, CASES)
+    arguments.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    arguments.add_argument("--scale", type=float, default=1.0, help="multiplies every file's size")
+    arguments.add_argument("--repeats", type=int, default=3, help="timed runs, for a median")
+    arguments.add_argument("--dir", type=Path, help="where to put about 22 GB of temporary files")
+    options = arguments.parse_args()
+    report(measure(options), options.out)

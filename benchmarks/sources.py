@@ -10,8 +10,6 @@ where there are 8 cores or more. Sources whose library is not installed are left
 """
 
 import argparse
-import json
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,7 +23,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
-from loader import ON_GPU, SHAPES, Data, Result, at_least, drain, our_rates, seconds, show
+from loader import SHAPES, Data, drain, our_rates
+from measure import Result, at_least, parser, report, seconds
 from pyarrow import feather
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -149,27 +148,12 @@ def measure(options: argparse.Namespace) -> Iterator[Result]:
             yield time_images(format, shape, max(int(rows * options.scale), 1))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    names = [*COLUMNAR, *BY_SAMPLE, "images"]
-    parser.add_argument("--sources", nargs="+", choices=names, default=names)
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of rows")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs, for a median")
-    parser.add_argument("--out", type=Path, help="write the results here, as JSON")
-    options = parser.parse_args()
-
-    datasets.disable_progress_bars()
-    device = torch.cuda.get_device_name() if ON_GPU else "cpu"
-    results = []
-    for result in measure(options):
-        print(show(result)[1:-1], flush=True)
-        results.append(result)
-        if options.out:
-            report = {"device": device, "cores": os.cpu_count(), "results": results}
-            options.out.write_text(json.dumps(report, indent=2) + "\n")
-
-
 if __name__ == "__main__":
-    main()
+    names = [*COLUMNAR, *BY_SAMPLE, "images"]
+    arguments = parser(__doc__)
+    arguments.add_argument("--sources", nargs="+", choices=names, default=names)
+    arguments.add_argument("--scale", type=float, default=1.0, help="multiplies the number of rows")
+    arguments.add_argument("--repeats", type=int, default=3, help="timed runs, for a median")
+    options = arguments.parse_args()
+    datasets.disable_progress_bars()
+    report(measure(options), options.out)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qloader.devices import resolve_device
-from qloader.encoding import Encoding, Plan
-from qloader.methods import Method, find_method
-from qloader.operators import describe, encode_op
-from qloader.rows import as_rows, as_tensor, to_device
+from qloader.encoding.devices import resolve_device
+from qloader.encoding.methods import Method, find_method
+from qloader.encoding.operators import describe, encode_op
+from qloader.encoding.plan import Encoding, Plan
+from qloader.encoding.rows import as_rows, as_tensor, to_device
 
 
 def encode(

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qloader.checks import check_rows
 from qloader.encoder import encode
-from qloader.encoding import Encoding
+from qloader.encoding.methods import Method, find_method, require_qubits
+from qloader.encoding.plan import Encoding
+from qloader.encoding.rows import as_rows, as_tensor
 from qloader.errors import InputError, RowError, require_count
-from qloader.methods import Method, find_method, require_qubits
 from qloader.primitives import Normalize, OneHot, Primitive, Product
-from qloader.rows import as_rows, as_tensor
+from qloader.primitives.checks import check_rows
 
 _BLOCK_ROWS = 1024
 _BLOCK_AMPLITUDES = 1 << 23  # on each side of a block, unless one state has more

@@ -10,19 +10,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from qloader import checkpoint, lookahead
-from qloader.checkpoint import Position
-from qloader.columns import Columns
-from qloader.encoding import Encoding
-from qloader.lanes import Lanes, lanes_for
-from qloader.loading import Loading
-from qloader.methods import Method
-from qloader.order import Order, whole_number
-from qloader.prefetch import Prefetcher
-from qloader.reader import Reader
+from qloader.columns.choice import Columns
+from qloader.encoding.methods import Method
+from qloader.encoding.plan import Encoding
+from qloader.pipeline import checkpoint, lookahead
+from qloader.pipeline.checkpoint import Position
+from qloader.pipeline.lanes import Lanes, lanes_for
+from qloader.pipeline.loading import Loading
+from qloader.pipeline.order import Order, whole_number
+from qloader.pipeline.prefetch import Prefetcher
+from qloader.pipeline.reader import Reader
+from qloader.pipeline.threads import Crew
 from qloader.sources import open_source
 from qloader.sources.base import Stream, Table
-from qloader.threads import Crew
 
 
 @dataclass(slots=True)

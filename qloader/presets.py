@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from qloader.encoding.methods import Amplitude, Method, require_qubits
 from qloader.errors import InputError, require_count, require_one_of
-from qloader.methods import Amplitude, Method, require_qubits
 from qloader.primitives import Couplings, OneHot, Pairs, Primitive, Product, QuadraticPhase, Qubit
 
 __all__ = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qloader import encode
-from qloader.encoding import Plan
+from qloader.encoding.plan import Plan
 from qloader.engines.kernels.launch import Program
 
 ON_GPU = torch.cuda.is_available()
@@ -39,7 +39,7 @@ def encode_on(engine, x, method, **arguments):
         return torch.full((rows, 1 << n), complex(torch.nan, torch.nan), dtype=dtype, device=device)
 
     with (
-        mock.patch("qloader.encoding.empty_states", poisoned),
+        mock.patch("qloader.encoding.plan.empty_states", poisoned),
         mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run,
         mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as call,
     ):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from qloader import QloaderError
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.sources import Table, open_source
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"

@@ -15,9 +15,9 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
-from qloader.batches import collate
-from qloader.columns import Columns
-from qloader.converter import Converter
+from qloader.columns.batches import collate
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
 from qloader.errors import InputError, RowError
 from qloader.sources import open_source
 

@@ -25,7 +25,7 @@ def compile_kernels(name):
     from triton.backends.compiler import GPUTarget
 
     from qloader import presets
-    from qloader.encoding import Encoding
+    from qloader.encoding.plan import Encoding
     from qloader.engines import kernels
 
     arch, warp, _ = CHIPS[name]

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 
 from qloader import QuantumCollator, QuantumDataLoader, QuantumDataset
 from qloader.integrations.workers import worker_order
-from qloader.order import Order
-from qloader.reader import Reader
-from qloader.threads import Crew
+from qloader.pipeline.order import Order
+from qloader.pipeline.reader import Reader
+from qloader.pipeline.threads import Crew
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),

@@ -48,7 +48,8 @@ def test_rounding_does_not_add_up_over_equal_features(method, engine):
 @pytest.mark.parametrize(
     ("x", "method", "expected"),
     [
-        ([[3, 4, 0, 0], [1, 2, 2, 1]], "amplitude", [[0.6, 0.8, 0, 0], np.divide([1, 2, 2, 1], 10**0.5)]),
+        ([3, 4, 0, 0], "amplitude", [[0.6, 0.8, 0, 0]]),
+        ([1, 2, 2, 1], "amplitude", np.divide([[1, 2, 2, 1]], 10**0.5)),
         ([1, 2, 2], "amplitude", [[1 / 3, 2 / 3, 2 / 3, 0]]),
         ([-7], "amplitude", [[-1, 0]]),
         ([np.pi / 2, 0], "angle", [[0, 1, 0, 0]]),
@@ -98,6 +99,14 @@ def test_amplitude_of_odd_widths_at_an_odd_offset(engine, width, n):
     memory = torch.randn(3 * width + 1, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     x = memory[1:].view(3, width)
     assert_states(encode_on(engine, x, "amplitude", num_qubits=n), formula(x, "amplitude", n))
+
+
+@every_engine
+@pytest.mark.parametrize("width", [256, 5000, 2**15])
+def test_amplitudes_norm_does_not_drift_over_equal_features(engine, width):
+    x = np.linspace(1, 2, 9, dtype=np.float32)[:, None].repeat(width, 1)
+    n = (width - 1).bit_length()
+    assert_states(encode_on(engine, x, "amplitude"), formula(x, "amplitude", n))
 
 
 @every_engine

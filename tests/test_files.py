@@ -19,7 +19,7 @@ import torch
 from pyarrow import feather
 from reading import IDS, ROWS, X, assert_reads, blocks, read, refusal, table, write
 
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.sources import open_source
 from qloader.sources.remote import redact
 
@@ -271,7 +271,7 @@ def test_no_rows(tmp_path):
 
 
 def test_a_huge_row_is_refused_from_the_footer(tmp_path, monkeypatch):
-    monkeypatch.setattr("qloader.values.MAX_WIDTH", 1000)
+    monkeypatch.setattr("qloader.columns.values.MAX_WIDTH", 1000)
     refusal(write(tmp_path / "a", {"x": [[0] * 1001]}), "a: A row of column 'x' has 1,001 values")
 
 
@@ -308,7 +308,8 @@ def test_one_huge_group_streams_in_bounded_memory(tmp_path):
 
 def test_reading_parquet_imports_no_optional_library(tmp_path):
     script = (
-        "import sys; from qloader.columns import Columns; from qloader.sources import open_source;"
+        "import sys; from qloader.columns.choice import Columns;"
+        "from qloader.sources import open_source;"
         "next(open_source(sys.argv[1], Columns()).read(0, 0, 1));"
         "assert not {'datasets', 'PIL', 'pandas', 'sklearn'} & set(sys.modules)"
     )
@@ -395,7 +396,7 @@ def test_redaction(url, shown):
 
 @pytest.mark.parametrize("row", [2, 700])
 def test_one_huge_row_among_small_ones_is_refused_from_the_footer(tmp_path, monkeypatch, row):
-    monkeypatch.setattr("qloader.values.MAX_WIDTH", 1000)
+    monkeypatch.setattr("qloader.columns.values.MAX_WIDTH", 1000)
     rows = [[1, 2, 3]] * 1000
     assert len(read(write(tmp_path / "a", {"x": rows}, row_group_size=500))[0]) == 1000
     rows[row] = [0] * 1001

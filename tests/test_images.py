@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from reading import image_bytes, read, refusal, write
 
-from qloader.thumbnails import decode_alike
+from qloader.columns.thumbnails import decode_alike
 
 Image = pytest.importorskip("PIL.Image")
 

@@ -51,7 +51,7 @@ def test_a_slow_consumer_never_sees_reused_memory(validate, batch_size):
 
 
 def test_a_batch_is_ready_on_whichever_stream_asks_for_it(monkeypatch):
-    from qloader.encoding import Plan
+    from qloader.encoding.plan import Plan
 
     fill = Plan.fill
     monkeypatch.setattr(Plan, "fill", lambda *arguments: stall(10) or fill(*arguments))
@@ -66,7 +66,7 @@ def test_a_batch_is_ready_on_whichever_stream_asks_for_it(monkeypatch):
 
 
 def test_states_that_were_never_handed_out_spoil_no_later_tensor(monkeypatch):
-    from qloader.encoding import Plan
+    from qloader.encoding.plan import Plan
 
     fill = Plan.fill
     monkeypatch.setattr(Plan, "fill", lambda *arguments: stall(20) or fill(*arguments))

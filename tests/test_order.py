@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qloader.errors import InputError
-from qloader.order import Order
+from qloader.pipeline.order import Order
 
 
 def rows_of(spans, table):

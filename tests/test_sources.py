@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from qloader import QuantumDataLoader
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.sources import gather, open_source
 
 datasets = pytest.importorskip("datasets")

@@ -6,13 +6,14 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from qloader.checks import all_finite
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
-from qloader.product import kron, qubits
-from qloader.quadratic import bit_table, coefficient_matrix, coefficients
+from qloader.primitives.checks import all_finite
+from qloader.primitives.product import kron, qubits
+from qloader.primitives.quadratic import bit_table, coefficient_matrix, coefficients
 
 _CHUNK_BYTES = 4 << 20  # on the CPU, the states between two steps should stay in the cache
+_RUN = 256
 
 
 class TorchEngine(Engine):
@@ -48,7 +49,7 @@ def _in_chunks(write: Writer, rows: int, x: Tensor, states: Tensor, validate: bo
 
 
 def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
-    if x.dtype != torch.float64:
+    if x.dtype not in (torch.float64, states.dtype.to_real()):
         x = x.to(states.dtype.to_real())
     scale = _inverse_norm(x)
     # Both ends of the range, and NaN, show in the distance between the norms and their inverses.
@@ -65,7 +66,10 @@ def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
-    return (x * x).sum(1, keepdim=True).rsqrt_()  # `sum` adds in a cascade, and `norm` does not
+    """torch's `norm` drifts over more than a short run. Its `sum` does not, but needs a copy."""
+    if x.shape[1] % _RUN == 0 and x.is_contiguous():
+        x = torch.linalg.vector_norm(x.view(x.shape[0], -1, _RUN), dim=2)
+    return (x * x).sum(1, keepdim=True).rsqrt_()
 
 
 def _one_hot(base: int, places: Tensor, x: Tensor, states: Tensor, validate: bool) -> bool:
@@ -78,9 +82,11 @@ def _one_hot(base: int, places: Tensor, x: Tensor, states: Tensor, validate: boo
 def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> bool:
     """The outer product of a table for the high bits and one for the low bits."""
     factors = qubits(primitive, x.flip(1) if primitive.big_endian else x)
-    half = (primitive.num_qubits + 1) // 2
-    low, high = (kron(part).to(states.dtype) for part in factors.tensor_split([half], 1))
-    torch.mul(high.unsqueeze(2), low.unsqueeze(1), out=states.view(len(x), -1, 1 << half))
+    (rows, n), half = x.shape, (x.shape[1] + 1) // 2
+    if n % 2:  # a qubit of ones evens out the halves, so that both are multiplied out at once
+        factors = torch.cat([factors, factors.new_ones(rows, 1, 2)], 1)
+    low, high = kron(factors.view(rows, 2, half, 2)).to(states.dtype).split(1, 1)
+    torch.mul(high.mT[:, : 1 << (n - half)], low, out=states.view(rows, -1, 1 << half))
     return validate and not all_finite(x)
 
 

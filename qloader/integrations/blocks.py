@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qloader.batches import columns_of
-from qloader.columns import Columns
-from qloader.converter import Converter
-from qloader.encoding import Encoding
+from qloader.columns.batches import columns_of
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
+from qloader.columns.transformers import apply_function, blame_function
+from qloader.encoding.plan import Encoding
+from qloader.encoding.rows import as_tensor, to_device
 from qloader.errors import InputError, RowError
-from qloader.rows import as_tensor, to_device
 from qloader.sources.base import Block, Column
-from qloader.transformers import apply_function, blame_function
 
 
 class Converters:

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from qloader.batches import collate
-from qloader.columns import Columns
-from qloader.converter import Converter
-from qloader.encoding import Encoding
+from qloader.columns.batches import collate
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
+from qloader.encoding.methods import Method
+from qloader.encoding.plan import Encoding
 from qloader.errors import InputError
 from qloader.integrations.blocks import Converters, encode_features, kept_batches
 from qloader.integrations.callers import pins_without_workers
 from qloader.integrations.delivery import Recipient, Unpinned, in_worker
-from qloader.methods import Method
 from qloader.sources.base import Block
 
 

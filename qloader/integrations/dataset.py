@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from qloader.buffer import select
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.errors import InputError, RowError
 from qloader.integrations.blocks import encode_features, kept_batches
 from qloader.integrations.callers import collates_items, pins_without_workers, splits_again
@@ -20,11 +19,12 @@ from qloader.integrations.delivery import Parcel, Recipient, Unpinned, in_worker
 from qloader.integrations.epochs import SharedEpochs, Start
 from qloader.integrations.workers import as_only_worker, this_worker, worker_order
 from qloader.loader import QuantumDataLoader
-from qloader.order import Order
-from qloader.reader import Reader
+from qloader.pipeline.buffer import select
+from qloader.pipeline.order import Order
+from qloader.pipeline.reader import Reader
+from qloader.pipeline.threads import Crew
 from qloader.sources.base import Block, Stream, Table
 from qloader.sources.samples import can_restart
-from qloader.threads import Crew
 
 _REOPENED = ("_source", "_reader", "_worker_reader")
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch._utils import ExceptionWrapper
 
-from qloader.encoding import Encoding
+from qloader.encoding.plan import Encoding
 from qloader.errors import InputError, RowError
 from qloader.integrations.callers import in_pin_thread
 from qloader.sources.base import Block

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qloader.checkpoint import Position
+from qloader.pipeline.checkpoint import Position
 
 _RANKS, _WORKERS = 8, 32  # beyond these, counters are shared, which only skips epochs
 

@@ -10,16 +10,16 @@ import pyarrow as pa
 import torch
 from torch.utils.data import get_worker_info
 
-from qloader.batches import columns_of, row_count
-from qloader.columns import STATE, Columns
-from qloader.encoding import Encoding
+from qloader.columns.batches import columns_of, row_count
+from qloader.columns.choice import STATE, Columns
+from qloader.encoding.methods import Method
+from qloader.encoding.plan import Encoding
 from qloader.errors import InputError, RowError
 from qloader.integrations.blocks import Converters, encode_features
 from qloader.integrations.callers import Call, describe_call
 from qloader.integrations.fingerprint import code_digest
 from qloader.integrations.stored import as_arrow, interleaved
 from qloader.libraries import is_instance
-from qloader.methods import Method
 
 # Raise this with any change to the states or their layout, so that cached maps are made again.
 VERSION = 1

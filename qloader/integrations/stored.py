@@ -11,13 +11,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from qloader.arrays import Numbers, row_shape
-from qloader.columns import STATE
-from qloader.devices import empty_states
+from qloader.columns.arrays import Numbers, row_shape
+from qloader.columns.choice import STATE
+from qloader.columns.values import Values, as_values, describe, first_present, number_type
+from qloader.encoding.devices import empty_states
+from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, RowError, require_one_of
 from qloader.libraries import is_instance
-from qloader.rows import as_tensor
-from qloader.values import Values, as_values, describe, first_present, number_type
 
 _MOST_VALUES = 2**31 - 1  # in one Arrow array of lists
 _MOST_PINNED_BYTES = 256 << 20  # torch keeps pinned memory for good

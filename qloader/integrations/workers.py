@@ -14,7 +14,7 @@ import numpy as np
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from qloader.order import Order, Spans, total_rows
+from qloader.pipeline.order import Order, Spans, total_rows
 from qloader.sources.base import Stream, Table
 
 # A batch holds one worker's rows, so under shuffle those must be a fair sample of the rank's.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from qloader.sources.base import Block, Source, Stream, Table
 
 if TYPE_CHECKING:
-    from qloader.columns import Columns
+    from qloader.columns.choice import Columns
 
 __all__ = ["Block", "Source", "Stream", "Table", "open_source"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.libraries import is_instance
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.streams import BatchStream

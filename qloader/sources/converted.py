@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from qloader.converter import Converter
+from qloader.columns.converter import Converter
+from qloader.columns.values import as_row, as_values, holds_objects, is_list, number_type, to_host
 from qloader.sources.base import Source
-from qloader.values import as_row, as_values, holds_objects, is_list, number_type, to_host
 
 BLOCK_BYTES = 4 * 2**20
 PROBE_ROWS = 32  # enough to see whether a kept column of lists is ragged

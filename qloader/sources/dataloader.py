@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from qloader.arrays import Numbers, Stacked
-from qloader.columns import Columns
+from qloader.columns.arrays import Numbers, Stacked
+from qloader.columns.choice import Columns
 from qloader.errors import InputError
 from qloader.sources.samples import can_restart
 from qloader.sources.streams import BatchStream

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.errors import InputError
 from qloader.sources.ipc import open_ipc
 from qloader.sources.parquet import ParquetStore

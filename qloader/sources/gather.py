@@ -12,9 +12,9 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from qloader.arrays import Numbers, row_shape
+from qloader.columns.arrays import Numbers, row_shape
+from qloader.columns.values import leaf_type, number_type
 from qloader.errors import RowError
-from qloader.values import leaf_type, number_type
 
 # Given each row's chunk and its position in it, returns the rows.
 Gather: TypeAlias = Callable[[np.ndarray, np.ndarray], pa.Array]

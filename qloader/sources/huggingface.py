@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from qloader.batches import row_count
-from qloader.columns import Columns
+from qloader.columns.batches import row_count
+from qloader.columns.choice import Columns
 from qloader.errors import InputError
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.gather import Gather, gatherer

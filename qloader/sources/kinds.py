@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from qloader.batches import FRAMES
-from qloader.columns import Columns
+from qloader.columns.batches import FRAMES
+from qloader.columns.choice import Columns
 from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.arrow_stream import open_arrow_stream

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from qloader.arrays import renumbered
-from qloader.batches import (
+from qloader.columns.arrays import renumbered
+from qloader.columns.batches import (
     FRAMES,
     columns_of,
     form_of,
@@ -19,14 +19,14 @@ from qloader.batches import (
     row_count,
     take_rows,
 )
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
+from qloader.columns.transformers import other_names_error
+from qloader.columns.values import as_values, describe, number_type
 from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.base import Block
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.stores import Store, StoreTable, steps
-from qloader.transformers import other_names_error
-from qloader.values import as_values, describe, number_type
 
 SERIES = ("pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from qloader import values
-from qloader.arrays import row_shape
+from qloader.columns import values
+from qloader.columns.arrays import row_shape
 from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES
 from qloader.sources.paths import File

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
-from qloader.arrays import renumbered
-from qloader.batches import FRAMES, collate, columns_of, snapshot
-from qloader.columns import Columns
+from qloader.columns.arrays import renumbered
+from qloader.columns.batches import FRAMES, collate, columns_of, snapshot
+from qloader.columns.choice import Columns
+from qloader.columns.values import weigh
 from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.stores import Store, steps
 from qloader.sources.streams import BatchStream
-from qloader.values import weigh
 
 _MOST_SAMPLES = 1024  # in a batch; as Python objects they are many times their decoded size
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from qloader.batches import columns_of, row_count
-from qloader.columns import Columns
-from qloader.converter import Converter
+from qloader.columns.batches import columns_of, row_count
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
 from qloader.errors import InputError, RowError
 from qloader.sources.base import Block, Table
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest_rows

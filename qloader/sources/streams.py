@@ -6,10 +6,10 @@ from hashlib import sha256
 from itertools import chain, islice
 from typing import Any
 
-from qloader.arrays import renumbered
-from qloader.batches import columns_of, row_count, snapshot, take_rows
-from qloader.columns import Columns
-from qloader.converter import Converter
+from qloader.columns.arrays import renumbered
+from qloader.columns.batches import columns_of, row_count, snapshot, take_rows
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
 from qloader.errors import InputError, RowError
 from qloader.sources.base import Block, Stream
 from qloader.sources.converted import PROBE_ROWS, Converted, digest_rows

@@ -11,7 +11,7 @@ from qloader.engines.base import Writer
 from qloader.engines.kernels import normalize, one_hot, passes, product
 from qloader.engines.kernels.launch import INTERPRETED, Chip, Launch, Program
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
-from qloader.quadratic import coefficients
+from qloader.primitives.quadratic import coefficients
 
 __all__ = ["INTERPRETED", "Chip", "hadamard_program", "launches", "program"]
 

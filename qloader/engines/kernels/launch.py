@@ -63,7 +63,7 @@ class Launch:
             "checked": "i32",
         }
         aligned = {(list(signature).index("out"),): [["tt.divisibility", 16]]}
-        signature |= {name: "constexpr" for name in self.kernel.arg_names[len(signature) :]}
+        signature |= dict.fromkeys(self.kernel.arg_names[len(signature) :], "constexpr")
         constants = self.constants | ({"stride": 1} if adjacent else {})
         source = ASTSource(self.kernel, signature, constants, aligned)
         options = {

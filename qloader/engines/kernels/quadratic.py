@@ -23,8 +23,9 @@ def _check(source: tl.tuple, flag: tl.tensor, checked: tl.tensor, FORM: tl.const
 def pass_kernel(
     x: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
     scratch: tl.tensor, flag: tl.tensor, checked: tl.tensor,
-    FORM: tl.constexpr, START: tl.constexpr, STEPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    LOW: tl.constexpr, GAP: tl.constexpr, RUN: tl.constexpr, I: tl.constexpr, J: tl.constexpr, MASKS: tl.constexpr,
+    FORM: tl.constexpr, START: tl.constexpr, STEPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LOW: tl.constexpr, GAP: tl.constexpr,
+    RUN: tl.constexpr, I: tl.constexpr, J: tl.constexpr, MASKS: tl.constexpr,
     MATRIX_UNITS: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take a tile through STEPS, each "H" or "D". It is made as D·|+⟩ at the START, else loaded.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import distributed
 
 from qloader.errors import InputError
-from qloader.order import Order, whole_number
+from qloader.pipeline.order import Order, whole_number
 from qloader.sources.base import Source, Stream
 
 

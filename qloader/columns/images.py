@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from qloader.arrays import Objects, Shape
+from qloader.columns.arrays import Objects, Shape
+from qloader.columns.thumbnails import decode_alike
+from qloader.columns.values import Values, check_width, first_present, holds_objects, unwrap
 from qloader.errors import InputError, QloaderError, RowError
-from qloader.thumbnails import decode_alike
-from qloader.values import Values, check_width, first_present, holds_objects, unwrap
 
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qloader.columns import Columns
+from qloader.columns.choice import Columns
 from qloader.errors import InputError, RowError
-from qloader.threads import label
+from qloader.pipeline.threads import label
 
 
 def apply_function(transform: Callable[[Tensor], Tensor] | None, rows: Tensor) -> Tensor:

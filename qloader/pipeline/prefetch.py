@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qloader.encoding import Encoding, Plan
+from qloader.columns.transformers import apply_function, blame_function
+from qloader.encoding.plan import Encoding, Plan
 from qloader.errors import RowError
-from qloader.lanes import Lanes, Launched
-from qloader.reader import Stage
+from qloader.pipeline.lanes import Lanes, Launched
+from qloader.pipeline.reader import Stage
+from qloader.pipeline.threads import Ahead, Crew, label
 from qloader.sources.base import Source
-from qloader.threads import Ahead, Crew, label
-from qloader.transformers import apply_function, blame_function
-
 
 # With more batches alive at once, Python's collector would take them for long-lived objects, and
 # every so often stop to scan the whole process.

@@ -6,8 +6,8 @@ a loader no hook for either, so these look at who is calling.
 
 from typing import Any
 
-from qloader.checkpoint import Position
 from qloader.libraries import running
+from qloader.pipeline.checkpoint import Position
 
 
 def trained_position(taken: Position) -> Position | None:

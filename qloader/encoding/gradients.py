@@ -10,11 +10,11 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from qloader.encoding import Plan, make_plan
+from qloader.encoding.plan import Plan, make_plan
 from qloader.engines import ENGINES
 from qloader.primitives import Normalize, Product, QuadraticPhase
-from qloader.product import kron, qubits
-from qloader.quadratic import bit_table, coefficients_backward, term_positions
+from qloader.primitives.product import kron, qubits
+from qloader.primitives.quadratic import bit_table, coefficients_backward, term_positions
 
 
 def features_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def coefficients_backward(primitive: QuadraticPhase, x: Tensor, grad: Tensor) ->
 
 
 def coefficient_matrix(primitive: QuadraticPhase, values: Tensor) -> Tensor:
-    """Coefficients as `(rows, n, n)` lower triangles: [k, m] multiplies the index's bits k and m."""
+    """Coefficients as `(rows, n, n)` lower triangles: [k, m] multiplies index bits k and m."""
     n = primitive.num_qubits
     positions = term_positions(n, primitive.big_endian, values.device)
     matrix = values.new_zeros(len(values), n * n)

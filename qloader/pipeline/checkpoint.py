@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from qloader.errors import InputError
-from qloader.order import Order, whole_number
+from qloader.pipeline.order import Order, whole_number
 from qloader.sources.base import Source
 
 # Raise this with any change to the order of rows, which would move every saved position.

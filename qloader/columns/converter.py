@@ -11,15 +11,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from qloader.arrays import Numbers, Objects, renumbered, row_shape
-from qloader.batches import columns_of, form_of, row_count, take_rows
-from qloader.columns import STATE, Columns
-from qloader.errors import InputError, RowError, suggest
-from qloader.images import Pictures, Pixels, declared_mode, holds_bytes
-from qloader.libraries import is_instance
-from qloader.sources.base import Block, Column
-from qloader.transformers import apply_transformer
-from qloader.values import (
+from qloader.columns.arrays import Numbers, Objects, renumbered, row_shape
+from qloader.columns.batches import columns_of, form_of, row_count, take_rows
+from qloader.columns.choice import STATE, Columns
+from qloader.columns.images import Pictures, Pixels, declared_mode, holds_bytes
+from qloader.columns.transformers import apply_transformer
+from qloader.columns.values import (
     Kind,
     Values,
     as_values,
@@ -31,6 +28,9 @@ from qloader.values import (
     to_host,
     weigh,
 )
+from qloader.errors import InputError, RowError, suggest
+from qloader.libraries import is_instance
+from qloader.sources.base import Block, Column
 
 Reader = Numbers | Pixels | Objects | Pictures
 

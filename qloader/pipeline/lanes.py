@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, accelerator
 
-from qloader.encoding import Plan
+from qloader.encoding.plan import Plan
 from qloader.sources.base import Column
 
 _GPU_CHUNK_BYTES = 128 << 20  # hides a launch's cost; three are alive at a time

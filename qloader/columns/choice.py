@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from qloader.columns.values import Kind, Values, describe, kind_of
 from qloader.errors import InputError, suggest
-from qloader.values import Kind, Values, describe, kind_of
 
 STATE = "state"
 _TARGET_NAMES = {"label", "labels", "target", "y"}

@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qloader.errors import InputError
 
+_HUGE_BYTES = 32 << 20  # from here on, `malloc` takes fresh pages each time
 _MEMINFO = Path("/proc/meminfo")
 
 
@@ -36,12 +38,15 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
 def empty_states(rows: int, num_qubits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     state_bytes = dtype.itemsize << num_qubits
     needed = rows * state_bytes
-    # Linux grants memory that it does not have, and kills the process once it is touched.
-    if needed < 2**28 or device.type != "cpu" or needed <= free_bytes(device):
-        try:
+    try:
+        if needed < _HUGE_BYTES or device.type != "cpu":
             return torch.empty(rows, 1 << num_qubits, dtype=dtype, device=device)
-        except torch.OutOfMemoryError:
-            pass
+        # Linux grants memory that it does not have, and kills the process once it is touched.
+        if needed <= free_bytes(device):
+            # NumPy asks for huge pages, which are several times faster to touch than torch's.
+            return torch.from_numpy(np.empty((rows, 1 << num_qubits), f"c{dtype.itemsize}"))
+    except (torch.OutOfMemoryError, MemoryError):
+        pass
     free = int(free_bytes(device))
     fits = min(free // state_bytes, rows - 1)
     advice = f"The largest batch size that fits is {fits}." if fits else "Use fewer qubits."

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from qloader import presets
-from qloader.encoding import Encoding
-from qloader.gradients import features_gradient
-from qloader.methods import Method, require_qubits
+from qloader.encoding.gradients import features_gradient
+from qloader.encoding.methods import Method, require_qubits
+from qloader.encoding.plan import Encoding
 
 
 def describe(method: str | Method, *settings: Any) -> str:

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from qloader.errors import InputError, RowError
-from qloader.values import (
+from qloader.columns.values import (
     Values,
     as_objects,
     as_row,
@@ -21,6 +20,7 @@ from qloader.values import (
     number_type,
     to_host,
 )
+from qloader.errors import InputError, RowError
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from qloader.buffer import COPIERS, Allocate, Ring, gather, select
 from qloader.errors import InputError
-from qloader.order import Order, Spans, total_rows
+from qloader.pipeline.buffer import COPIERS, Allocate, Ring, gather, select
+from qloader.pipeline.order import Order, Spans, total_rows
+from qloader.pipeline.threads import Ahead, Crew, label
 from qloader.sources.base import Block, Stream, Table
-from qloader.threads import Ahead, Crew, label
 
 # A stage is large enough to hide what it costs in Python, and small enough to hold a few.
 _STAGE_BYTES = 16 << 20

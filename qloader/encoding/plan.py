@@ -6,12 +6,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qloader.checks import check_rows
-from qloader.devices import empty_states, parse_device, resolve_device
+from qloader.encoding.devices import empty_states, parse_device, resolve_device
+from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.engines import ENGINES, Writer, choose_engine
 from qloader.errors import InputError, require_count, require_one_of
-from qloader.methods import Method, find_method, require_qubits
 from qloader.primitives import Primitive
+from qloader.primitives.checks import check_rows
 
 
 @dataclass(frozen=True)
