@@ -65,7 +65,7 @@ def reference(x, method, n, index):
     ("n", "dtype"), [(23, torch.complex64), (30, torch.complex64), (28, torch.complex128)], ids=str
 )
 def test_one_large_state(method, n, dtype):
-    needs(60 if n > 23 else 1)
+    needs(50 if n > 23 else 1)
     torch.manual_seed(0)
     wide = method == "amplitude"
     x = (
