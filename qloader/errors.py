@@ -54,14 +54,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
+    if not isinstance(value, Hashable) or value not in choices:
         hint = suggest(value, [choice for choice in choices if isinstance(choice, str)])
         raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")
 
 
-def require_count(name: str, value: object, most: float = math.inf) -> int:
-    """Return an argument that is a whole number from 1 to `most` as a plain `int`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        bound = "up" if most == math.inf else f"to {most}"
-        raise InputError(f"{name} is a whole number from 1 {bound}, not {value!r}.")
-    return int(value)
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
+    """Return an argument that is a whole number from `least` to `most` as a plain `int`."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    raise InputError(f"{name} must be a whole number {bounds}, not {value!r}.")

@@ -11,7 +11,7 @@ from qloader.encoder import encode
 from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.encoding.plan import Encoding
 from qloader.encoding.rows import as_rows, as_tensor
-from qloader.errors import InputError, RowError, require_count
+from qloader.errors import InputError, RowError, whole_number
 from qloader.primitives import Normalize, OneHot, Primitive, Product
 from qloader.primitives.checks import check_rows
 
@@ -47,7 +47,7 @@ def fidelity_kernel(
     y = x if symmetric else as_rows(as_tensor(y), one_per_row)
     if x.shape[1] != y.shape[1] or not x.shape[1]:
         raise InputError(f"The rows of x have {x.shape[1]} features, and those of y {y.shape[1]}.")
-    count = None if num_qubits is None else require_count("num_qubits", num_qubits)
+    count = None if num_qubits is None else whole_number("num_qubits", num_qubits, 1)
     primitive = find_method(method).lower(x.shape[1], count, big_endian=False)
     block, rows = _block_function(primitive, encoding)
     if validate:

@@ -13,11 +13,12 @@ import torch
 from qloader.columns.choice import Columns
 from qloader.encoding.methods import Method
 from qloader.encoding.plan import Encoding
+from qloader.errors import whole_number
 from qloader.pipeline import checkpoint, lookahead
 from qloader.pipeline.checkpoint import Position
 from qloader.pipeline.lanes import Lanes, lanes_for
 from qloader.pipeline.loading import Loading
-from qloader.pipeline.order import Order, whole_number
+from qloader.pipeline.order import Order
 from qloader.pipeline.prefetch import Prefetcher
 from qloader.pipeline.reader import Reader
 from qloader.pipeline.threads import Crew

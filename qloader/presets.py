@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qloader.encoding.methods import Amplitude, Method, require_qubits
-from qloader.errors import InputError, require_count, require_one_of
+from qloader.errors import InputError, require_one_of, whole_number
 from qloader.primitives import Couplings, OneHot, Pairs, Primitive, Product, QuadraticPhase, Qubit
 
 __all__ = [
@@ -97,7 +97,7 @@ class IQPEmbedding(Method):
     big_endian = True
 
     def __post_init__(self) -> None:
-        self.settle(n_repeats=require_count("n_repeats", self.n_repeats, MAX_REPEATS))
+        self.settle(n_repeats=whole_number("n_repeats", self.n_repeats, 1, MAX_REPEATS))
         if self.pattern is not None:
             self.settle(pattern=_as_pairs("pattern", self.pattern))
 
@@ -120,7 +120,7 @@ class ZFeatureMap(Method):
     reps: int = 2
 
     def __post_init__(self) -> None:
-        self.settle(reps=require_count("reps", self.reps, MAX_REPEATS))
+        self.settle(reps=whole_number("reps", self.reps, 1, MAX_REPEATS))
 
     def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
         # Each amplitude is a polynomial in exp(2ix), and a phase gate raises that of |1⟩ a degree.
@@ -146,7 +146,7 @@ class ZZFeatureMap(Method):
     entanglement: str | Sequence[Sequence[int]] = "full"
 
     def __post_init__(self) -> None:
-        self.settle(reps=require_count("reps", self.reps, MAX_REPEATS))
+        self.settle(reps=whole_number("reps", self.reps, 1, MAX_REPEATS))
         if isinstance(self.entanglement, str):
             require_one_of("entanglement", self.entanglement, _LAYOUTS)
         else:

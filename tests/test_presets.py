@@ -131,8 +131,8 @@ def test_a_bad_feature_is_named_though_the_pairs_spread_it(engine):
     ("make", "message"),
     [
         (lambda: presets.AngleEmbedding("x"), "Did you mean 'X'"),
-        (lambda: presets.ZFeatureMap(0), "reps is a whole number from 1 to 32"),
-        (lambda: presets.IQPEmbedding(33), "n_repeats is a whole number from 1 to 32"),
+        (lambda: presets.ZFeatureMap(0), "reps must be a whole number from 1 to 32"),
+        (lambda: presets.IQPEmbedding(33), "n_repeats must be a whole number from 1 to 32"),
         (lambda: presets.IQPEmbedding(pattern=[0, 1]), "lists pairs"),
         (lambda: presets.ZZFeatureMap(entanglement="liner"), "Did you mean 'linear'"),
         (lambda: presets.ZZFeatureMap(entanglement=[(1, 1)]), "two different qubits"),

@@ -9,7 +9,7 @@ from torch import Tensor
 from qloader.encoding.devices import empty_states, parse_device, resolve_device
 from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.engines import ENGINES, Writer, choose_engine
-from qloader.errors import InputError, require_count, require_one_of
+from qloader.errors import InputError, require_one_of, whole_number
 from qloader.primitives import Primitive
 from qloader.primitives.checks import check_rows
 
@@ -68,7 +68,7 @@ class Encoding:
         if isinstance(self.method, str):
             object.__setattr__(self, "method", str(method))
         if self.num_qubits is not None:
-            object.__setattr__(self, "num_qubits", require_count("num_qubits", self.num_qubits))
+            object.__setattr__(self, "num_qubits", whole_number("num_qubits", self.num_qubits, 1))
             require_qubits(self.num_qubits)
         if self.device is not None:
             object.__setattr__(self, "device", parse_device(self.device))

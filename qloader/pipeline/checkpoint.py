@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from qloader.errors import InputError
-from qloader.pipeline.order import Order, whole_number
+from qloader.errors import InputError, whole_number
+from qloader.pipeline.order import Order
 from qloader.sources.base import Source
 
 # Raise this with any change to the order of rows, which would move every saved position.

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import distributed
 
-from qloader.errors import InputError
-from qloader.pipeline.order import Order, whole_number
+from qloader.errors import InputError, whole_number
+from qloader.pipeline.order import Order
 from qloader.sources.base import Source, Stream
 
 

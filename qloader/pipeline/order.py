@@ -8,11 +8,10 @@ and a shuffle permutes each window.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Integral
 
 import numpy as np
 
-from qloader.errors import InputError
+from qloader.errors import InputError, whole_number
 from qloader.sources.base import Table
 
 # A table that can seek is cut into spans that are small enough to mix well and to keep every
@@ -25,13 +24,6 @@ _MAX_SPANS = 1 << 20
 _INDEX_BYTES = 4  # what a row costs in a permutation, however narrow it is
 
 _SHARES, _SPANS, _ROWS = range(3)  # the independent uses of the seed
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    """Return an argument as an `int`, or say why it is not one from `least` up."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 @dataclass(frozen=True)
