@@ -1,0 +1,68 @@
+"""Every example runs as a script, and reaches its held-out score."""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LEAST_SCORES = {
+    "train_mnist.py": 85,
+    "train_mnist.py --method phase": 72,
+    "train_mnist.py --method iqp --epochs 2": 80,
+    "pennylane_classifier.py": 88,
+    "kernel_svm.py": 93,
+    "hybrid_network.py": 90,
+    "datasets_map.py": 95,
+}
+TORCHRUN = "resume_torchrun.py"
+
+
+def score(output):
+    return float(re.fullmatch(r"held-out accuracy: (.+)%", output.splitlines()[-1])[1])
+
+
+def test_no_example_is_left_out():
+    tested = {command.split()[0] for command in LEAST_SCORES} | {TORCHRUN}
+    assert tested == {path.name for path in EXAMPLES.glob("*.py")}
+
+
+@pytest.mark.parametrize("command", LEAST_SCORES)
+def test_score(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(EXAMPLES / sys.argv[0]), run_name="__main__")
+    assert score(capsys.readouterr().out) >= LEAST_SCORES[command]
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return subprocess.run(
+        [sys.executable, *launcher.split(), EXAMPLES / TORCHRUN, *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_killed_job_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    paths = tmp_path / "broken.pt", tmp_path / "unbroken.pt"
+    killed = torchrun(paths[0], "--kill-at", "50")
+    assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr
+
+    resumed, unbroken = map(torchrun, paths)
+    for run in (resumed, unbroken):
+        assert run.returncode == 0, run.stderr
+        assert score(run.stdout) >= 90
+    assert "resuming after step 48" in resumed.stdout
+    torch.testing.assert_close(*(torch.load(path)["model"] for path in paths), rtol=0, atol=0)
