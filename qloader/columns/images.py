@@ -161,7 +161,7 @@ def _decoding(row: int) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise QloaderError("Images need Pillow. Run: pip install 'qloader[images]'") from error
+        raise QloaderError("Images need Pillow. Run: pip install pillow") from error
     except InputError as error:
         raise RowError(row, str(error)) from None
     except Exception as error:  # Pillow's decoders raise many types
