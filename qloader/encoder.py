@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
 
-from qloader.encoding.devices import resolve_device
+from qloader.encoding.devices import empty_rows, parse_device, resolve_device
 from qloader.encoding.methods import Method, find_method
-from qloader.encoding.operators import describe, encode_op
+from qloader.encoding.operators import describe, encode_op, encode_transformed
 from qloader.encoding.plan import Encoding, Plan
-from qloader.encoding.rows import as_rows, as_tensor, to_device
+from qloader.encoding.rows import as_rows, as_tensor
+from qloader.errors import InputError
 
 
 def encode(
@@ -27,7 +30,8 @@ def encode(
 ) -> Tensor:
     """Encode rows of features as a `(rows, 2**n)` tensor of state vectors.
 
-    The result is differentiable in `x`, except for basis states.
+    The result is differentiable in `x`, except for basis states. `backward` takes a fast closed
+    form. Forward mode, `torch.func` and higher orders work too, through a slower recorded graph.
 
     Args:
         x: A tensor, NumPy array, nested list or DLPack producer. The first axis is rows, and
@@ -45,19 +49,25 @@ def encode(
     tensor([[0.6000+0.j, 0.8000+0.j],
             [0.0000+0.j, 1.0000+0.j]])
     """
-    x = as_rows(as_tensor(x), one_per_row=isinstance(method, str) and method.lower() == "basis")
-    if torch.compiler.is_compiling():
+    x = as_rows(as_tensor(x), method)
+    if torch.compiler.is_compiling() or _is_transformed():
         return _through_operator(x, method, num_qubits, dtype, device, engine, bit_order, validate)
     settings = method, num_qubits, dtype, device, engine, bit_order
     target = x.device if device is None else resolve_device(device)
     try:
         plan = _plan(x.shape[1], target, *settings)
-    except TypeError:  # an argument that cannot be hashed is a wrong one: have it named
-        Encoding(*settings)
+    except (TypeError, InputError):
+        Encoding(*settings)  # an argument that cannot be hashed is a wrong one: have it named
+        if num_qubits and x.shape == (0, 0):  # an empty list has no width to plan for
+            return empty_rows(0, 1 << num_qubits, dtype, target)
         raise
     if x.requires_grad and torch.is_grad_enabled():
         return _through_operator(x, *settings, validate)
-    return plan.run(to_device(x.detach() if x.requires_grad else x, target), validate)
+    return plan.run(x.detach() if x.requires_grad else x, validate)
+
+
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -70,9 +80,9 @@ def _through_operator(
     device: torch.device | str | int | None, engine: str, bit_order: str | None, validate: bool,
 ) -> Tensor:  # fmt: skip
     x = x if find_method(method).differentiable else x.detach()
-    count = None if num_qubits is None else int(num_qubits)
-    description = describe(method, count, dtype, None, engine, bit_order, bool(validate))
-    return encode_op(x if device is None else x.to(device), description)
+    description = describe(method, num_qubits, dtype, None, engine, bit_order, bool(validate))
+    operator = encode_transformed if _is_transformed() else encode_op
+    return operator(x if device is None else x.to(parse_device(device)), description)
 
 
 class QuantumEncoder(nn.Module):

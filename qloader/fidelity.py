@@ -1,6 +1,7 @@
 """`fidelity_kernel`: the squared overlaps between the states of two sets of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from qloader.encoder import encode
+from qloader.encoding.devices import empty_rows
 from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.encoding.plan import Encoding
 from qloader.encoding.rows import as_rows, as_tensor
+from qloader.engines import choose_engine
 from qloader.errors import InputError, RowError, whole_number
 from qloader.primitives import Normalize, OneHot, Primitive, Product
 from qloader.primitives.checks import check_rows
@@ -42,20 +45,27 @@ def fidelity_kernel(
             [0.5000, 1.0000]])
     """
     encoding = Encoding(method, None, dtype, device, engine, bit_order, validate)
-    symmetric, one_per_row = y is None, encoding.method == "basis"
-    x = as_rows(as_tensor(x), one_per_row)
-    y = x if symmetric else as_rows(as_tensor(y), one_per_row)
+    symmetric, target = y is None, encoding.default_device()
+    with _naming("x"):
+        x = as_rows(as_tensor(x), method)
+    with _naming("y"):
+        y = x if symmetric else as_rows(as_tensor(y), method)
     if x.shape[1] != y.shape[1] or not x.shape[1]:
-        raise InputError(f"The rows of x have {x.shape[1]} features, and those of y {y.shape[1]}.")
+        raise InputError(
+            f"The rows of x have {x.shape[1]} features, and those of y {y.shape[1]}. "
+            "Both need the same number, and at least one."
+        )
     count = None if num_qubits is None else whole_number("num_qubits", num_qubits, 1)
     primitive = find_method(method).lower(x.shape[1], count, big_endian=False)
     block, rows = _block_function(primitive, encoding)
+    choose_engine(engine, primitive, dtype, target)  # raises if a named one cannot run the job
+    result = empty_rows(len(x), len(y), dtype.to_real(), x.device)
     if validate:
-        _check(primitive, "x", x)
-        _check(primitive, "y", y)
+        with _naming("x"):
+            check_rows(primitive, x)
+        with _naming("y"):
+            check_rows(primitive, y)
 
-    result = torch.empty(len(x), len(y), dtype=dtype.to_real(), device=x.device)
-    target = encoding.default_device()
     for i in range(0, len(x), rows):
         for j in range(i if symmetric else 0, len(y), rows):
             left, right = slice(i, i + rows), slice(j, j + rows)
@@ -76,9 +86,7 @@ def _block_function(
     match primitive:
         case OneHot():
             require_qubits(primitive.num_qubits // primitive.digits)
-            return lambda x, y: (
-                torch.cdist(x.double(), y.double(), p=0) == 0
-            ).double(), _BLOCK_ROWS
+            return _equal_rows, _BLOCK_ROWS
         case Product():
             return partial(_by_groups, partial(states, dtype=torch.complex128)), _BLOCK_ROWS
         case Normalize():  # padding changes no overlap
@@ -88,6 +96,10 @@ def _block_function(
     require_qubits(n)
     states = partial(states, num_qubits=n, dtype=encoding.dtype)
     return partial(_overlaps, states), min(max(_BLOCK_AMPLITUDES >> n, 1), _BLOCK_ROWS)
+
+
+def _equal_rows(x: Tensor, y: Tensor) -> Tensor:
+    return (torch.cdist(x.double(), y.double(), p=0) == 0).double()
 
 
 def _by_groups(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -104,9 +116,11 @@ def _overlaps(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tenso
     return inner.real.square() + inner.imag.square()
 
 
-def _check(primitive: Primitive, name: str, rows: Tensor) -> None:
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Say which argument a bad row is in."""
     try:
-        check_rows(primitive, rows)
+        yield
     except RowError as error:
         error.file = name
         raise

@@ -35,11 +35,11 @@ def with_engines(methods):
 def encode_on(engine, x, method, **arguments):
     """`encode` into poisoned memory, seeing that the named engine's own code did the work."""
 
-    def poisoned(rows, n, dtype, device):
-        return torch.full((rows, 1 << n), complex(torch.nan, torch.nan), dtype=dtype, device=device)
+    def poisoned(rows, width, dtype, device):
+        return torch.full((rows, width), complex(torch.nan, torch.nan), dtype=dtype, device=device)
 
     with (
-        mock.patch("qloader.encoding.plan.empty_states", poisoned),
+        mock.patch("qloader.encoding.plan.empty_rows", poisoned),
         mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run,
         mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as call,
     ):

@@ -45,7 +45,10 @@ def unaligned(array):
         [[Decimal(value) for value in row] for row in X],
         pd.DataFrame(X),
         pd.Series(list(X)),
+        pa.array(X.tolist()),
         torch.tensor(X).to_sparse(),
+        torch.nested.nested_tensor(list(torch.tensor(X)), layout=torch.jagged),
+        list(torch.tensor(X, requires_grad=True)),
     ],
     ids=lambda x: type(x).__name__,
 )
@@ -66,11 +69,26 @@ def test_float8_features():
     assert_states(encode(x, "angle"), formula([[0.5, 2.0]], "angle", 2))
 
 
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+@pytest.mark.parametrize("method", ["amplitude", "angle", "iqp"])
+def test_rare_types_of_whole_numbers(method):
+    x = [[3, 1, 4]]
+    n = 3 if method == "angle" else 2
+    quantized = torch.quantize_per_tensor(torch.tensor(x).float(), 0.5, 0, torch.quint8)
+    for given in (*(np.array(x, kind) for kind in "HILQq"), quantized):
+        states = encode(given, method, num_qubits=n, bit_order="big")
+        assert_states(states, formula(x, method, n, "big"))
+
+
 def test_one_axis_is_one_row_except_for_basis():
     assert encode([1, 2, 3], "angle").shape == (1, 8)
     assert encode([1, 2, 3], "Basis", num_qubits=2).shape == (3, 4)
     assert encode(1, "basis", num_qubits=2).shape == (1, 4)
-    assert encode([], "basis", num_qubits=2).shape == (0, 4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_empty_list_is_no_rows(method):
+    assert encode([], method, num_qubits=2).shape == (0, 4)
 
 
 def test_a_basis_index_beyond_float32s_whole_numbers():
@@ -112,9 +130,24 @@ def test_other_spellings_of_a_method(given, meant):
         (X, "phase", {"device": "gpu"}, "device is 'cpu', 'cuda'"),
         (X, "phase", {"device": "cuda:99"}, "torch sees"),
         (X, "phase", {"device": "meta"}, "not a CPU or a CUDA device"),
-        (X * 1j, "phase", {}, "real numbers, but these are torch.complex128"),
+        (X * 1j, "phase", {}, "real numbers, but this ndarray holds complex128"),
+        (torch.tensor(X * 1j), "phase", {}, "real numbers, but these are torch.complex128"),
         ([["1", "2"]], "phase", {}, "holds text"),
-        ([[1, {}]], "phase", {}, "holds object"),
+        ([[1, {}]], "phase", {}, "row 0: feature 1 is {}, not a real number"),
+        (pd.DataFrame({"a": [1, 2], "b": [3, "4"]}), "phase", {}, "row 1: feature 1 is '4'"),
+        ([[np.complex128(1j), None]], "phase", {}, "row 0: feature 0 is .*1j.*not a real number"),
+        ([[np.array(1.0), None]], "phase", {}, "row 0: feature"),
+        (None, "phase", {}, "this NoneType holds none"),
+        ([10**400], "amplitude", {}, "too large for float64"),
+        ([[1, 2], [3, -1e200]], presets.ZZFeatureMap(), {}, r"row 1: feature 1 is -1e\+200"),
+        ([1e308], presets.ZFeatureMap(), {}, "too large for an angle"),
+        ([None, [1, 2]], "angle", {}, "row 0: it is null"),
+        (pa.array([[1, 2], None]), "angle", {}, "row 1: it is null"),
+        (pa.array([1.0, None]), "angle", {}, "row 0: feature 1 is NaN"),
+        ([[[1], [2]], [[1], [2, 3]]], "angle", {}, r"row 1: item 1: its shape is \(2,\)"),
+        (np.ones(10), "iqp", {}, "hold the pairs already, pass num_qubits=4"),
+        (X, "phase", {"dtype": X}, "dtype is one of"),
+        ([], "phase", {}, "no features"),
         ([[1, 2, 3], [1, 2, 3, 4, 5]], "amplitude", {}, r"row 1: its shape is \(5,\)"),
         ([[1, 2], [3, None]], "angle", {}, "row 1: feature 1 is NaN"),
         (np.ma.masked_equal([[1, 2]], 2), "angle", {}, "row 0: feature 1 is NaN"),

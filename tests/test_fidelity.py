@@ -68,9 +68,16 @@ def test_it_is_differentiable(method):
     [
         ([[1, 2]], [[1, 2, 3]], "angle", "x have 2 features, and those of y 3"),
         ([[1, 2]], [[1, 2], [3, np.nan]], "angle", "y, row 1: feature 1 is NaN"),
+        ([[1, 2]], [[1, 2], [3]], "angle", "y, row 1: its shape"),
+        (torch.ones(1, 1).expand(10**7, 2), None, "angle", "need 400,000,000,000,000 bytes"),
         (np.ones((2, 31)), None, presets.ZZFeatureMap(), "31 qubits"),
     ],
 )
 def test_refusals(x, y, method, message):
     with pytest.raises(QloaderError, match=message):
         fidelity_kernel(x, y, method=method)
+
+
+def test_a_named_engine_that_cannot_run_raises():
+    with pytest.raises(QloaderError, match="tensor-core engine cannot run this job"):
+        fidelity_kernel([1, 2], method="basis", num_qubits=2, engine="tensor-core")

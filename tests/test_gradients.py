@@ -39,6 +39,51 @@ def test_gradcheck_on_one_qubit(method):
     assert torch.autograd.gradcheck(encoder, leaf(method, 1))
 
 
+@pytest.mark.parametrize("method", DIFFERENTIABLE, ids=str)
+@pytest.mark.parametrize("bit_order", ["big", "little"])
+def test_forward_mode_and_second_derivatives(method, bit_order):
+    encoder = QuantumEncoder(method, num_qubits=3, dtype=torch.complex128, bit_order=bit_order)
+    x = leaf(method, 3, rows=1)
+    assert torch.autograd.gradcheck(encoder, x, check_forward_ad=True, check_backward_ad=False)
+    assert torch.autograd.gradgradcheck(encoder, x, fast_mode=True)
+
+
+@every_engine
+@pytest.mark.parametrize("method", ["amplitude", "phase", *ENTANGLING], ids=str)
+def test_torch_func_agrees_with_the_closed_form(method, engine):
+    def loss(x):
+        return encode(x, method, num_qubits=3, engine=engine).real[:, 1].sum()
+
+    x = leaf(method, 3)
+    (expected,) = torch.autograd.grad(loss(x), x)
+    by_row = torch.func.vmap(torch.func.grad(loss), in_dims=1)(x.detach().T)
+    for actual in (by_row, torch.func.jacfwd(loss)(x), torch.func.jacrev(loss)(x)):
+        torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_values_are_checked_under_vmap():
+    encoder = torch.func.vmap(QuantumEncoder("basis", num_qubits=2))
+    assert torch.equal(encoder(torch.arange(4)).real, torch.eye(4).unsqueeze(1))
+    with pytest.raises(QloaderError, match="row 4: 4 is not a basis state"):
+        encoder(torch.arange(5))
+
+
+def test_a_hook_sees_a_gradient_with_a_graph_once():
+    x, seen = torch.tensor([[0.3]], requires_grad=True), []
+    x.register_hook(seen.append)
+    torch.autograd.grad(encode(x, "angle").real[0, 1], x, create_graph=True)
+    torch.testing.assert_close(seen, [x.cos()])
+
+
+def test_gradients_reach_a_list_of_tensors_and_pass_a_presets_subclass():
+    class Mine(presets.AngleEmbedding):
+        pass
+
+    x = torch.tensor([[0.3], [0.8]], requires_grad=True)
+    encode(list(x), Mine("Y")).real[:, 1].sum().backward()
+    torch.testing.assert_close(x.grad, (x / 2).cos() / 2)
+
+
 @pytest.mark.parametrize("engine", ENGINES + MATRIX_ENGINES)
 @pytest.mark.parametrize("method", ENTANGLING, ids=str)
 @pytest.mark.parametrize("n", [5, 13])
@@ -105,6 +150,23 @@ def test_compile_without_a_graph_break(method):
         x = leaf(method, 4, rows, torch.float32)
         assert torch.equal(compiled(x), encoder(x))
         torch.testing.assert_close(gradient(compiled, x), gradient(encoder, x))
+
+
+def test_compile_with_dynamic_shapes_and_changing_settings():
+    def both(x, n, preset):
+        return encode(x, "amplitude", num_qubits=n), encode(x, preset)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    for n in (3, 4):
+        arguments = leaf("angle", n, rows=n + 2).detach(), n, presets.ZZFeatureMap(n, [(0, n - 1)])
+        torch.testing.assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
+
+
+def test_a_transform_leaves_nothing_behind_for_later_calls():
+    encoder, bits = QuantumEncoder(presets.BasisEmbedding()), torch.ones(1, 11)
+    for states in (torch.func.functionalize(encoder)(bits), encoder(bits)):
+        assert states.nonzero().tolist() == [[0, 2047]]
 
 
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support")

@@ -289,3 +289,11 @@ def test_the_stored_layout_stays_readable():
 def test_what_is_not_a_column_of_states(column, message):
     with pytest.raises(ValueError, match=message):
         as_states(column)
+
+
+def test_as_states_reads_a_stream_or_a_list_of_rows():
+    stream = labelled().to_iterable_dataset().map(QuantumMapper("phase"), batched=True)
+    assert_states(as_states(stream), EXPECTED)
+    assert_states(as_states(list(stream)), EXPECTED)
+    with pytest.raises(ValueError, match="but this is None"):
+        as_states(None)

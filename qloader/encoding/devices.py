@@ -35,24 +35,26 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def empty_states(rows: int, num_qubits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    state_bytes = dtype.itemsize << num_qubits
-    needed = rows * state_bytes
+def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, with an error that says what would fit."""
+    row_bytes = dtype.itemsize * width
+    needed = rows * row_bytes
     try:
         if needed < _HUGE_BYTES or device.type != "cpu":
-            return torch.empty(rows, 1 << num_qubits, dtype=dtype, device=device)
+            return torch.empty(rows, width, dtype=dtype, device=device)
         # Linux grants memory that it does not have, and kills the process once it is touched.
         if needed <= free_bytes(device):
             # NumPy asks for huge pages, which are several times faster to touch than torch's.
-            return torch.from_numpy(np.empty((rows, 1 << num_qubits), f"c{dtype.itemsize}"))
+            kind = "c" if dtype.is_complex else "i"
+            return torch.from_numpy(np.empty((rows, width), f"{kind}{dtype.itemsize}")).view(dtype)
     except (torch.OutOfMemoryError, MemoryError):
         pass
     free = int(free_bytes(device))
-    fits = min(free // state_bytes, rows - 1)
+    fits = min(free // row_bytes, rows - 1)
+    what = f"states of {width.bit_length() - 1} qubits" if dtype.is_complex else f"rows of {width}"
     advice = f"The largest batch size that fits is {fits}." if fits else "Use fewer qubits."
     raise InputError(
-        f"{rows} states of {num_qubits} qubits need {needed:,} bytes, "
-        f"but {device} has {free:,} bytes free. {advice}"
+        f"{rows} {what} need {needed:,} bytes, but {device} has {free:,} bytes free. {advice}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import sqrt
+from math import isqrt, sqrt
 from typing import ClassVar
 
 from qloader.errors import InputError, suggest
@@ -17,6 +17,12 @@ class Method(ABC):
     big_endian: ClassVar[bool] = False  # the bit order when the user names none
     differentiable: ClassVar[bool] = True
     __match_args__: ClassVar[tuple[str, ...]]
+    key: ClassVar[str]
+    by_key: ClassVar[dict[str, type["Method"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.key = f"{cls.__module__}.{cls.__qualname__}"
+        Method.by_key[cls.key] = cls
 
     @abstractmethod
     def lower(self, width: int, num_qubits: int | None, big_endian: bool) -> Primitive:
@@ -82,11 +88,14 @@ class IQP(Method):
         primitive = QuadraticPhase(num_qubits or width, big_endian, closed=True)
         if num_qubits is None or width != primitive.terms:
             problem = "needs num_qubits" if num_qubits is None else f"got {width} features"
+            fitting = (isqrt(8 * width + 1) - 1) // 2
+            fits = fitting * (fitting + 1) // 2 == width and fitting <= MAX_QUBITS
+            hint = f" If the rows hold the pairs already, pass num_qubits={fitting}." * fits
             raise InputError(
                 f"iqp {problem}: it takes n singles and then n(n-1)/2 pairs, so "
                 f"{primitive.num_qubits} qubits take {primitive.terms} features. To have the pairs "
                 "built from n features, pass qloader.presets.IQPEmbedding() or "
-                "qloader.presets.ZZFeatureMap()."
+                f"qloader.presets.ZZFeatureMap().{hint}"
             )
         return primitive
 

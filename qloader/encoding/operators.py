@@ -4,23 +4,32 @@ Operators take plain values only, so the settings travel as JSON.
 """
 
 import json
+import operator
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qloader import presets
 from qloader.encoding.gradients import features_gradient
-from qloader.encoding.methods import Method, require_qubits
+from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.encoding.plan import Encoding
+from qloader.encoding.traceable import traceable_states
 
 
 def describe(method: str | Method, *settings: Any) -> str:
     """The arguments of an `Encoding`, as text."""
-    if isinstance(method, Method):
-        return _to_json((type(method).__name__, *method.arguments()), *settings)
-    return _to_json(method, *settings)
+    name = (method.key, *method.arguments()) if isinstance(method, Method) else method
+    return _to_json(*_fixed((name, *settings)))
+
+
+def _fixed(value: Any) -> Any:
+    """Make `torch.compile` specialise on whole numbers that it would keep symbolic."""
+    if isinstance(value, tuple):
+        return tuple(_fixed(item) for item in value)
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return operator.index(value) if is_whole else value
 
 
 def _to_json(*values: Any) -> str:
@@ -35,8 +44,9 @@ _to_json._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _encoding(description: str) -> Encoding:
     method, num_qubits, dtype, *settings = json.loads(description)
     if isinstance(method, list):
-        method = getattr(presets, method[0])(*method[1:])
-    return Encoding(method, num_qubits, getattr(torch, dtype.removeprefix("torch.")), *settings)
+        method = Method.by_key[method[0]](*method[1:])
+    dtype = getattr(torch, str(dtype).removeprefix("torch."), dtype)
+    return Encoding(method, num_qubits, dtype, *settings)
 
 
 @torch.library.custom_op("qloader::encode", mutates_args=())
@@ -69,7 +79,32 @@ def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return _backward_op(ctx.saved_tensors[0], grad, ctx.description), None
+    (x,), description = ctx.saved_tensors, ctx.description
+    if not torch.is_grad_enabled():
+        return _backward_op(x, grad, description), None
+    # With `create_graph`, the gradient needs a graph of its own. A view has none of x's hooks.
+    x = x.view_as(x)
+    return torch.autograd.grad(_traceable(x, description), x, grad, create_graph=True)[0], None
 
 
 encode_op.register_autograd(_backward, setup_context=_save)
+
+
+@encode_op.register_vmap
+def _(info: Any, axes: tuple[int, None], x: Tensor, description: str) -> tuple[Tensor, int]:
+    x = x.movedim(axes[0], 0)
+    return encode_op(x.flatten(0, 1), description).unflatten(0, x.shape[:2]), 0
+
+
+def encode_transformed(x: Tensor, description: str) -> Tensor:
+    """`encode_op` for `torch.func` and forward mode, to which an operator's gradient is zero."""
+    states = encode_op(x.detach(), description)
+    if not x.is_floating_point() or not find_method(_encoding(description).method).differentiable:
+        return states
+    traced = _traceable(x, description)
+    return states + (traced - traced.detach())
+
+
+def _traceable(x: Tensor, description: str) -> Tensor:
+    encoding = _encoding(description)
+    return traceable_states(encoding.lower(x.shape[1]), x, encoding.dtype)

@@ -1,13 +1,14 @@
 """From the user's settings to a plan: one primitive on one engine."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from qloader.encoding.devices import empty_states, parse_device, resolve_device
+from qloader.encoding.devices import empty_rows, parse_device, resolve_device
 from qloader.encoding.methods import Method, find_method, require_qubits
+from qloader.encoding.rows import to_device
 from qloader.engines import ENGINES, Writer, choose_engine
 from qloader.errors import InputError, require_one_of, whole_number
 from qloader.primitives import Primitive
@@ -37,7 +38,7 @@ class Plan:
         check_rows(self.primitive, x)
 
     def allocate(self, rows: int) -> Tensor:
-        return empty_states(rows, self.primitive.num_qubits, self.dtype, self.device)
+        return empty_rows(rows, 1 << self.primitive.num_qubits, self.dtype, self.device)
 
     def fill(self, x: Tensor, states: Tensor, validate: bool = False) -> None:
         """Encode `(rows, width)` features on the current stream. Only `validate` waits for it."""
@@ -46,8 +47,9 @@ class Plan:
             self.check(x)
 
     def run(self, x: Tensor, validate: bool = False) -> Tensor:
+        """Encode features from any device. A batch too large is refused before they are moved."""
         states = self.allocate(x.shape[0])
-        self.fill(x, states, validate)
+        self.fill(to_device(x, self.device), states, validate)
         return states
 
 
@@ -94,7 +96,7 @@ class Encoding:
         return make_plan(primitive, self.dtype, device, self.engine)
 
 
-@lru_cache(maxsize=256)
+@cache  # for good: a captured CUDA graph needs its kernels to stay loaded
 def make_plan(primitive: Primitive, dtype: torch.dtype, device: torch.device, engine: str) -> Plan:
     chosen = choose_engine(engine, primitive, dtype, device)
     return Plan(primitive, dtype, device, chosen.name, chosen.prepare(primitive, dtype, device))

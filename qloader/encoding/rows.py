@@ -1,36 +1,51 @@
 """Turn whatever the user passed into a `(rows, width)` tensor of real numbers."""
 
 import math
+import re
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from qloader.encoding.devices import empty_rows
 from qloader.errors import InputError, RowError
 
 _CHUNK_BYTES = 8 << 20
+_READABLE = {  # by every engine
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+}
 
 
 def as_tensor(x: Any) -> Tensor:
     """A tensor of the same values, sharing their memory where it can."""
     if not isinstance(x, Tensor):
-        is_foreign = hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray)
-        x = torch.from_dlpack(x) if is_foreign else _from_numpy(_as_array(x))
+        # Arrow offers DLPack, and then refuses it for lists, bits and nulls.
+        is_foreign = not isinstance(x, (np.ndarray, pa.Array)) and hasattr(x, "__dlpack__")
+        x = torch.from_dlpack(x) if is_foreign else _from_python(x)
+    if x.dtype in _READABLE and x.layout is torch.strided:
+        return x
     if x.is_complex():
         raise InputError(f"Features are real numbers, but these are {x.dtype}.")
-    if x.layout != torch.strided:
-        x = x.to_dense()
-    return x.float() if x.dtype.itemsize == 1 and x.is_floating_point() else x
+    if x.is_nested:
+        return _stack(x.unbind())
+    x = x.dequantize() if x.is_quantized else x.to_dense()
+    return x if x.dtype in _READABLE else x.float()
 
 
-def as_rows(x: Tensor, one_per_row: bool = False) -> Tensor:
-    """Flatten all axes but the first. A single axis is one row, or else one value per row."""
+def as_rows(x: Tensor, method: object) -> Tensor:
+    """Flatten all axes but the first. A single axis is one row, or for basis one index per row."""
     if x.ndim == 2:
         return x
     if x.ndim > 2:
         return x.flatten(1)
-    return x.reshape(x.numel(), 1) if one_per_row else x.reshape(1, x.numel())
+    is_basis = isinstance(method, str) and method.lower() == "basis"
+    return x.reshape(x.numel(), 1) if is_basis else x.reshape(min(x.numel(), 1), x.numel())
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
@@ -39,7 +54,7 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
         return x
     if device.type != "cuda" or not x.is_cpu or x.nbytes < _CHUNK_BYTES // 4 or x.is_pinned():
         return x.to(device)
-    moved = torch.empty(x.shape, dtype=x.dtype, device=device)
+    moved = empty_rows(len(x), x[0].numel(), x.dtype, device).view(x.shape)
     axis = int(x.nbytes > len(x) * _CHUNK_BYTES)  # very wide rows are cut across
     chunks = math.ceil(x.nbytes / _CHUNK_BYTES)
     for source, target in zip(x.chunk(chunks, axis), moved.chunk(chunks, axis), strict=True):
@@ -48,33 +63,68 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return moved
 
 
-def _as_array(x: Any) -> np.ndarray:
+def _from_python(x: Any) -> Tensor:
     if np.ma.is_masked(x):
         x = x.astype(np.float64).filled(np.nan)
     try:
         array = np.asarray(x)
-    except ValueError:
-        shapes = [np.shape(np.asarray(row, dtype=object)) for row in x]
-        row = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), 0)
-        problem = f"its shape is {shapes[row]}, but row 0's is {shapes[0]}. Rows need equal sizes."
-        raise RowError(row, problem if row else "its lists have different lengths.") from None
-    if array.dtype == object and array.ndim and not any(isinstance(v, str) for v in array.flat):
-        if array.size and isinstance(array.flat[0], list | np.ndarray):  # a column of lists
-            return _as_array(array.tolist())
+    except (ValueError, TypeError, RuntimeError):
+        if not isinstance(x, list | tuple):
+            raise
+        return _stack(x)  # uneven rows, or tensors that NumPy cannot read
+    if array.dtype.kind in "biuf":
+        return _from_numpy(array)
+    if array.dtype == object and array.ndim:
+        return _from_objects(array)
+    holds = {"S": "text", "U": "text", "T": "text", "O": "none"}.get(array.dtype.kind, array.dtype)
+    raise InputError(
+        f"Features are real numbers, but this {type(x).__name__} holds {holds}. "
+        "Pass a tensor, an array or nested lists of them."
+    )
+
+
+def _stack(rows: Any) -> Tensor:
+    """Join rows where they lie, keeping their gradients."""
+    tensors: list[Tensor] = []
+    for index, row in enumerate(rows):
+        if row is None:
+            raise RowError(index, "it is null. Drop the row.")
         try:
-            return array.astype(np.float64)  # decimals, mixed columns, and None as NaN
-        except (TypeError, ValueError):
-            pass
-    if array.dtype.kind not in "biufc":
-        kind = "text" if array.dtype.kind in "SUT" else array.dtype
-        raise InputError(f"Features are real numbers, but this {type(x).__name__} holds {kind}.")
-    return array
+            tensors.append(as_tensor(row))
+        except InputError as error:
+            raise RowError(index, re.sub(r"\brow (?=\d)", "item ", str(error))) from None
+        first, this = ((tuple(t.shape), str(t.device)) for t in (tensors[0], tensors[-1]))
+        if this != first:
+            raise RowError(
+                index,
+                "its shape is {} on {}, but row 0's is {} on {}. ".format(*this, *first)
+                + "Rows need one size and one device.",
+            )
+    return torch.stack([tensor.double() for tensor in tensors])
+
+
+def _from_objects(array: np.ndarray) -> Tensor:
+    """Read columns of lists, decimals and mixed columns, and None as NaN."""
+    real = Real, Decimal, np.bool_, type(None)
+    if not all(issubclass(kind, real) for kind in set(map(type, array.flat))):
+        at = next(at for at, item in enumerate(array.flat) if not isinstance(item, real))
+        value: Any = array.flat[at]
+        if isinstance(value, list | tuple | np.ndarray | Tensor) and np.iterable(value):
+            return _from_python(array.tolist())
+        row, feature = divmod(at, array.size // len(array) if array.ndim > 1 else array.size)
+        problem = f"feature {feature} is {value!r:.40}, not a real number. Clean the row."
+        raise RowError(row, problem, feature)
+    try:
+        return torch.from_numpy(array.astype(np.float64))
+    except OverflowError:
+        raise InputError("A feature is too large for float64. Scale the features.") from None
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:
     """Copy only what torch cannot view: other byte orders, long doubles, negative strides."""
-    dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
-    array = array.astype(dtype, copy=False)
+    if not array.dtype.isnative or array.dtype.char in "gQ":  # torch knows Q only by its alias
+        dtype = f"{array.dtype.kind}{min(array.itemsize, 8)}"
+        array = array.astype(dtype, copy=False).view(dtype)
     if not array.flags.aligned or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.copy()
     return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
-from qloader.primitives.checks import all_finite
+from qloader.primitives.checks import are_angles
 from qloader.primitives.product import kron, qubits
 from qloader.primitives.quadratic import bit_table, coefficient_matrix, coefficients
 
@@ -81,13 +81,13 @@ def _one_hot(base: int, places: Tensor, x: Tensor, states: Tensor, validate: boo
 
 def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> bool:
     """The outer product of a table for the high bits and one for the low bits."""
-    factors = qubits(primitive, x.flip(1) if primitive.big_endian else x)
+    factors = qubits(primitive, x.double().flip(1) if primitive.big_endian else x)
     (rows, n), half = x.shape, (x.shape[1] + 1) // 2
     if n % 2:  # a qubit of ones evens out the halves, so that both are multiplied out at once
         factors = torch.cat([factors, factors.new_ones(rows, 1, 2)], 1)
     low, high = kron(factors.view(rows, 2, half, 2)).to(states.dtype).split(1, 1)
     torch.mul(high.mT[:, : 1 << (n - half)], low, out=states.view(rows, -1, 1 << half))
-    return validate and not all_finite(x)
+    return validate and not are_angles(x)
 
 
 def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: bool) -> bool:
@@ -99,7 +99,7 @@ def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: b
         for _ in range(primitive.repeats - 1):
             result = _hadamard(result).mul_(diagonal)
     states.copy_(_hadamard(result) if primitive.closed else result)
-    return validate and not all_finite(x)
+    return validate and not are_angles(x)
 
 
 def _phased(primitive: QuadraticPhase, x: Tensor, out: Tensor) -> Tensor:
@@ -145,11 +145,13 @@ def _hadamard(states: Tensor) -> Tensor:
 @cache
 def _hadamard_factors(n: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """The first also spans the real and imaginary parts, and carries the scale."""
-    gate = torch.tensor([[1, 1], [1, -1]], dtype=dtype, device=device)
+    # Made on the host, since a copy is waited for, and so is ready for every stream.
+    gate = torch.tensor([[1, 1], [1, -1]], dtype=dtype, device="cpu")
     count = -(-n // 4)
     sizes = [(n + k) // count for k in range(count)]
     first, *others = (reduce(torch.kron, [gate] * bits) for bits in sizes)
-    return [torch.kron(first, torch.eye(2, dtype=dtype, device=device)) * 2 ** (-n / 2), *others]
+    first = torch.kron(first, torch.eye(2, dtype=dtype, device="cpu")) * 2 ** (-n / 2)
+    return [matrix.to(device) for matrix in (first, *others)]
 
 
 def _exact_dtype(states: Tensor) -> torch.dtype:

@@ -3,7 +3,7 @@
 Files in this layout must stay readable for good.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from qloader.columns.arrays import Numbers, row_shape
 from qloader.columns.choice import STATE
 from qloader.columns.values import Values, as_values, describe, first_present, number_type
-from qloader.encoding.devices import empty_states
+from qloader.encoding.devices import empty_rows
 from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, RowError, require_one_of
 from qloader.libraries import is_instance
@@ -55,7 +55,7 @@ def as_states(column: Any, *, dtype: torch.dtype | None = None) -> Tensor:
 
     Args:
         column: One row's or many rows' `state`, from `datasets`, Arrow, Ray, pandas, Polars, NumPy
-            or torch, or the row, batch or table that holds it.
+            or torch, or the rows, batch, stream or table that hold it.
         dtype: The result's type. Default: the stored precision. Python floats do not tell theirs,
             and give `torch.complex64` where that holds every one of them exactly.
 
@@ -65,6 +65,8 @@ def as_states(column: Any, *, dtype: torch.dtype | None = None) -> Tensor:
     """
     require_one_of("dtype", dtype, (None, torch.complex64, torch.complex128))
     column = _unformatted(_state_column(column))
+    if isinstance(column, list | tuple) and isinstance(first_present(column), Mapping):
+        column = list(map(_state_column, column))
     if isinstance(column, list | tuple) and isinstance(first_present(column), Tensor):
         column = _stacked(column)
     chunks = _chunks(column) if isinstance(column, pa.ChunkedArray) else [as_values(column)]
@@ -77,7 +79,7 @@ def as_states(column: Any, *, dtype: torch.dtype | None = None) -> Tensor:
         dtype = torch.complex64 if is_single else torch.complex128
     device = parts[0].device if isinstance(parts[0], Tensor) else torch.device("cpu")
     sizes = [len(part) for part in parts]
-    states = empty_states(sum(sizes), parts[0].shape[1].bit_length() - 2, dtype, device)
+    states = empty_rows(sum(sizes), parts[0].shape[1] // 2, dtype, device)
     for target, part in zip(states.view(dtype.to_real()).split(sizes), parts, strict=True):
         target.copy_(as_tensor(part))
     return states
@@ -104,6 +106,8 @@ def _unformatted(column: Any) -> Any:
         return column.tolist()
     if isinstance(column, pa.ListScalar | pa.ExtensionScalar):
         return _unformatted(column.value) if hasattr(column, "value") else column.values
+    if not isinstance(column, Iterable):
+        raise _not_states(f"are flat lists of real numbers, but this is {column!r}")
     return column if hasattr(column, "__len__") else list(column)
 
 
@@ -132,16 +136,10 @@ def _read(chunks: list[Values]) -> list[Any]:
         return []
     shape, dtype = row_shape(chunks[0]), number_type(chunks[0])
     if shape is None or dtype is None or dtype.kind == "c" or len(shape) > 1:
-        raise InputError(
-            f"Stored states are flat lists of real numbers, but this holds {describe(chunks[0])}. "
-            f"Pass the column {STATE!r} that QuantumMapper made."
-        )
+        raise _not_states(f"are flat lists of real numbers, but this holds {describe(chunks[0])}")
     width = shape[0] if shape else sum(map(len, chunks))
     if width < 4 or width.bit_count() != 1 or (not shape and len(chunks) > 1):
-        raise InputError(
-            f"A stored state has 2 × 2**n numbers, but these rows have {width}. "
-            f"Pass the column {STATE!r} that QuantumMapper made."
-        )
+        raise _not_states(f"have 2 × 2**n numbers, but these rows have {width}")
     reader, parts, row = Numbers(shape, dtype, is_feature=True), [], 0
     for chunk in chunks:
         try:
@@ -151,6 +149,10 @@ def _read(chunks: list[Values]) -> list[Any]:
             raise RowError(row + error.row if shape else 0, problem, column=STATE) from None
         row += len(chunk)
     return parts
+
+
+def _not_states(fact: str) -> InputError:
+    return InputError(f"Stored states {fact}. Pass the column {STATE!r} that QuantumMapper made.")
 
 
 def _is_python(column: Any) -> bool:

@@ -6,16 +6,18 @@ from torch import Tensor
 from qloader.errors import RowError
 from qloader.primitives import Normalize, OneHot, Primitive
 
+_LARGEST_ANGLE = 1e150  # beyond it, a phase made from two features can overflow
+
 
 def check_rows(primitive: Primitive, x: Tensor) -> None:
     """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
     x = x.detach() if x.is_floating_point() else x.double()
-    low, high = x.amin(1), x.amax(1)  # both pass NaN on
-    good = low.isfinite() & high.isfinite()
-    if isinstance(primitive, Normalize):
-        good &= (low != 0) | (high != 0)
-    elif isinstance(primitive, OneHot):
-        good &= _is_digit(x, primitive.base).all(1)
+    if isinstance(primitive, OneHot):
+        good = _is_digit(x, primitive.base).all(1)
+    else:
+        peak = torch.maximum(-x.amin(1), x.amax(1)).double()  # all three pass NaN on
+        is_angle = not isinstance(primitive, Normalize)
+        good = peak < _LARGEST_ANGLE if is_angle else peak.isfinite() & (peak != 0)
     if not good.all():
         row = int(good.byte().argmin())
         raise _explain(primitive, row, x[row])
@@ -44,11 +46,15 @@ def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
             f"An index is a whole number from 0 to {primitive.base - 1}.",
             feature,
         )
-    return RowError(
-        row, "every feature is zero, so there is no direction to normalise. Drop the row."
-    )
+    if isinstance(primitive, Normalize):
+        return RowError(
+            row, "every feature is zero, so there is no direction to normalise. Drop the row."
+        )
+    feature = int(values.abs().argmax())
+    problem = f"feature {feature} is {float(values[feature]):g}, which is too large for an angle."
+    return RowError(row, f"{problem} Scale the features.", feature)
 
 
-def all_finite(x: Tensor) -> bool:
-    """A quick test that can be wrong only by saying no, when the sum overflows."""
-    return not x.is_floating_point() or abs(x.sum().item()) < torch.inf
+def are_angles(x: Tensor) -> bool:
+    """A quick test that can be wrong only by saying no, when the norm overflows."""
+    return not x.is_floating_point() or torch.linalg.vector_norm(x).item() < _LARGEST_ANGLE
