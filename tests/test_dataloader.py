@@ -295,3 +295,11 @@ def test_workers_refuse_data_that_has_changed(tmp_path):
     dataset = QuantumDataset(tmp_path, "angle")
     np.save(tmp_path / "1.npy", np.ones((3, 2)))
     assert_fails(through(dataset, 1), "had 3 rows and now has 6")
+
+
+def test_a_dataset_made_in_inference_mode_works_outside_it():
+    with torch.inference_mode():
+        dataset = QuantumDataset(columns(10), "angle", batch_size=4)
+    assert sorted(torch.cat([batch["id"] for batch in through(dataset, 2)]).tolist()) == [
+        *range(10)
+    ]

@@ -45,5 +45,7 @@ class SharedEpochs:
         """Count a worker's pass."""
         epoch, batch, chosen = self._start.tolist()
         team = rank % _RANKS, workers % _WORKERS
-        passes = int(self._passes[team][worker % _WORKERS].add_(1) - self._passes_before[team])
+        counts = self._passes.numpy()[team]  # torch would refuse, if made in inference mode
+        counts[worker % _WORKERS] += 1
+        passes = int(counts[worker % _WORKERS] - self._passes_before.numpy()[team])
         return Start(Position(epoch + max(passes - 1, 0), batch), epoch if chosen else None)

@@ -98,7 +98,7 @@ class QuantumMapper:
 
     def _is_batch(self, columns: Mapping[Hashable, Any]) -> bool:
         """Tell a batch by its shape, where the first axis is rows, as it is for `encode`."""
-        if not all(map(_is_list, columns.values())) or len(set(map(len, columns.values()))) != 1:
+        if not all(map(_is_list, columns.values())) or len(set(map(len, columns.values()))) > 1:
             return False
         names = self._converters.columns.features or columns
         firsts = [item for name in names for item in columns.get(name, ())[:1]]
