@@ -18,6 +18,7 @@ from qloader.columns.values import (
     holds_objects,
     is_list,
     number_type,
+    numpy_type,
     to_host,
 )
 from qloader.errors import InputError, RowError
@@ -225,7 +226,7 @@ def _to_numpy(values: pa.Array) -> np.ndarray:
     """View numbers that have no nulls. `to_numpy` would spend a quarter second importing pandas."""
     if pa.types.is_boolean(values.type):  # stored as bits
         return values.to_numpy(zero_copy_only=False)
-    dtype = np.dtype(values.type.to_pandas_dtype())
+    dtype = numpy_type(values.type)
     return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
 
 

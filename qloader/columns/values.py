@@ -106,6 +106,11 @@ def leaf_type(arrow_type: pa.DataType) -> pa.DataType:
     return leaf_type(arrow_type.value_type) if is_list(arrow_type) else arrow_type
 
 
+def numpy_type(number: pa.DataType) -> np.dtype:
+    """Return an Arrow number type's twin. In pyarrow 21, `to_pandas_dtype` imports pandas."""
+    return np.dtype(f"float{number.bit_width}" if pa.types.is_floating(number) else str(number))
+
+
 def number_type(values: Values) -> np.dtype | None:
     """Return the NumPy type that holds a column's numbers, or None if it holds something else."""
     if isinstance(values, Tensor):
@@ -115,7 +120,7 @@ def number_type(values: Values) -> np.dtype | None:
         if pa.types.is_decimal(leaf):
             return np.dtype(np.float64)
         if pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf):
-            return np.dtype(leaf.to_pandas_dtype())
+            return numpy_type(leaf)
         return None
     if holds_objects(values):
         row = as_row(first_present(values))
