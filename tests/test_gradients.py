@@ -1,5 +1,6 @@
 """Closed-form gradients against finite differences, and encoding inside compiled graphs."""
 
+import numpy as np
 import pytest
 import torch
 from engines import DEVICE, ENGINES, KERNEL_ENGINES, MATRIX_ENGINES, every_engine
@@ -161,6 +162,17 @@ def test_compile_with_dynamic_shapes_and_changing_settings():
     for n in (3, 4):
         arguments = leaf("angle", n, rows=n + 2).detach(), n, presets.ZZFeatureMap(n, [(0, n - 1)])
         torch.testing.assert_close(compiled(*arguments), both(*arguments), rtol=0, atol=0)
+
+
+def test_num_qubits_from_numpy():
+    def padded(x, n):
+        return encode(x, "amplitude", num_qubits=n)
+
+    torch._dynamo.reset()
+    x = leaf("amplitude", 2)
+    for run in (padded, torch.compile(padded, backend="aot_eager")):
+        for n in np.arange(2, 5):
+            assert torch.equal(run(x, n), padded(x, int(n)))
 
 
 def test_a_transform_leaves_nothing_behind_for_later_calls():

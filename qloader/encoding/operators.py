@@ -21,19 +21,24 @@ from qloader.encoding.traceable import traceable_states
 def describe(method: str | Method, *settings: Any) -> str:
     """The arguments of an `Encoding`, as text."""
     name = (method.key, *method.arguments()) if isinstance(method, Method) else method
-    return _to_json(*_fixed((name, *settings)))
+    values = name, *settings
+    return _to_json(*(_fixed(values) if torch.compiler.is_compiling() else values))
 
 
 def _fixed(value: Any) -> Any:
     """Make `torch.compile` specialise on whole numbers that it would keep symbolic."""
     if isinstance(value, tuple):
         return tuple(_fixed(item) for item in value)
-    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    return operator.index(value) if is_whole else value
+    is_whole = type(value) is int or isinstance(value, np.ndarray)  # a traced NumPy integer
+    return operator.index(int(value)) if is_whole else value
 
 
 def _to_json(*values: Any) -> str:
-    return json.dumps(values, default=str)
+    return json.dumps(values, default=_plain)
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.integer | np.ndarray | Tensor) else str(value)
 
 
 # What `torch.compiler.assume_constant_result` does, without the second that its import takes.
