@@ -5,7 +5,8 @@ from unittest.mock import patch
 import numpy as np
 
 from qloader import QuantumDataLoader
-from qloader.sources.base import Block, Stream, Table
+from qloader.columns.block import Block
+from qloader.sources.base import Stream, Table
 
 
 def features_of(ids, width=2):

@@ -181,3 +181,11 @@ def test_global_settings_change_nothing(method, engine):
         under_autocast = encode_on(engine, x, method, num_qubits=11)
     assert_states(states, formula(x, method, 11))
     assert_states(under_autocast, formula(x, method, 11))
+
+
+@with_engines(ANGLES)
+def test_an_angle_too_large_to_have_a_phase_is_named(method, engine):
+    x = np.ones_like(features(method, 4, 3), dtype=np.int64)
+    x[2, 1] = 1_700_000_000 * 10**9  # a time stamp
+    with pytest.raises(QloaderError, match=r"row 2: feature 1 is 1\.7e\+18, which is too large"):
+        encode_on(engine, x, method, num_qubits=4)

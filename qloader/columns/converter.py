@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qloader.columns.arrays import Numbers, Objects, renumbered, row_shape
 from qloader.columns.batches import columns_of, form_of, row_count, take_rows
+from qloader.columns.block import Block, Column
 from qloader.columns.choice import STATE, Columns
 from qloader.columns.images import Pictures, Pixels, declared_mode, holds_bytes
 from qloader.columns.transformers import apply_transformer
@@ -30,7 +31,6 @@ from qloader.columns.values import (
 )
 from qloader.errors import InputError, RowError, suggest
 from qloader.libraries import is_instance
-from qloader.sources.base import Block, Column
 
 Reader = Numbers | Pixels | Objects | Pictures
 

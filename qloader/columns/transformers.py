@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qloader.columns.choice import Columns
+from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, RowError
-from qloader.pipeline.threads import label
+from qloader.profiling import label
 
 
 def apply_function(transform: Callable[[Tensor], Tensor] | None, rows: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def apply_function(transform: Callable[[Tensor], Tensor] | None, rows: Tensor) -
     elif result.shape[:1] != rows.shape[:1] or result.is_complex():
         got = f"a {result.dtype} tensor of shape {tuple(result.shape)}"
     else:
-        return result.detach().unsqueeze(-1).flatten(1).to(rows.device)
+        return as_tensor(result.detach()).unsqueeze(-1).flatten(1).to(rows.device)
     raise InputError(
         f"transform was given {len(rows)} rows and returned {got}. "
         "It must return a real tensor with one row for each."

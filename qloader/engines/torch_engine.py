@@ -87,7 +87,7 @@ def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> b
         factors = torch.cat([factors, factors.new_ones(rows, 1, 2)], 1)
     low, high = kron(factors.view(rows, 2, half, 2)).to(states.dtype).split(1, 1)
     torch.mul(high.mT[:, : 1 << (n - half)], low, out=states.view(rows, -1, 1 << half))
-    return validate and not are_angles(x)
+    return validate and not are_angles(primitive, x)
 
 
 def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: bool) -> bool:
@@ -99,7 +99,7 @@ def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: b
         for _ in range(primitive.repeats - 1):
             result = _hadamard(result).mul_(diagonal)
     states.copy_(_hadamard(result) if primitive.closed else result)
-    return validate and not are_angles(x)
+    return validate and not are_angles(primitive, x)
 
 
 def _phased(primitive: QuadraticPhase, x: Tensor, out: Tensor) -> Tensor:

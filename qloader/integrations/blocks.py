@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from qloader.columns.batches import columns_of
+from qloader.columns.block import Block, Column
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
 from qloader.columns.transformers import apply_function, blame_function
 from qloader.encoding.plan import Encoding
 from qloader.encoding.rows import as_tensor, to_device
 from qloader.errors import InputError, RowError
-from qloader.sources.base import Block, Column
 
 
 class Converters:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from qloader.columns.batches import collate
+from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
 from qloader.encoding.methods import Method
@@ -16,7 +17,6 @@ from qloader.errors import InputError
 from qloader.integrations.blocks import Converters, encode_features, kept_batches
 from qloader.integrations.callers import pins_without_workers
 from qloader.integrations.delivery import Recipient, Unpinned, in_worker
-from qloader.sources.base import Block
 
 
 class QuantumCollator(Recipient):

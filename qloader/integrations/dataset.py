@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.errors import InputError, RowError
 from qloader.integrations.blocks import encode_features, kept_batches
@@ -23,7 +24,7 @@ from qloader.pipeline.buffer import select
 from qloader.pipeline.order import Order
 from qloader.pipeline.reader import Reader
 from qloader.pipeline.threads import Crew
-from qloader.sources.base import Block, Stream, Table
+from qloader.sources.base import Stream, Table
 from qloader.sources.samples import can_restart
 
 _REOPENED = ("_source", "_reader", "_worker_reader")

@@ -15,10 +15,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch._utils import ExceptionWrapper
 
+from qloader.columns.block import Block
 from qloader.encoding.plan import Encoding
 from qloader.errors import InputError, RowError
 from qloader.integrations.callers import in_pin_thread
-from qloader.sources.base import Block
 
 Address = tuple[int, int]  # a process, and an object in it
 _recipients: "WeakValueDictionary[Address, Recipient]" = WeakValueDictionary()

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qloader.columns.block import Block, Column
 from qloader.columns.values import to_host
-from qloader.pipeline.threads import Crew, Stopped, label
-from qloader.sources.base import Block, Column
+from qloader.pipeline.threads import Crew, Stopped
+from qloader.profiling import label
 
 # Makes the array that numbers are gathered into, from its shape and dtype.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, accelerator
 
+from qloader.columns.block import Column
 from qloader.encoding.plan import Plan
-from qloader.sources.base import Column
 
 _GPU_CHUNK_BYTES = 128 << 20  # hides a launch's cost; three are alive at a time
 _CPU_CHUNK_BYTES = 8 << 20  # stays in cache until the consumer reads it

@@ -21,7 +21,8 @@ from qloader.encoding.plan import Encoding, Plan
 from qloader.errors import RowError
 from qloader.pipeline.lanes import Lanes, Launched
 from qloader.pipeline.reader import Stage
-from qloader.pipeline.threads import Ahead, Crew, label
+from qloader.pipeline.threads import Ahead, Crew
+from qloader.profiling import label
 from qloader.sources.base import Source
 
 # With more batches alive at once, Python's collector would take them for long-lived objects, and

@@ -14,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from qloader.columns.block import Block
 from qloader.errors import InputError
 from qloader.pipeline.buffer import COPIERS, Allocate, Ring, gather, select
 from qloader.pipeline.order import Order, Spans, total_rows
-from qloader.pipeline.threads import Ahead, Crew, label
-from qloader.sources.base import Block, Stream, Table
+from qloader.pipeline.threads import Ahead, Crew
+from qloader.profiling import label
+from qloader.sources.base import Stream, Table
 
 # A stage is large enough to hide what it costs in Python, and small enough to hold a few.
 _STAGE_BYTES = 16 << 20

@@ -6,22 +6,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, Self, TypeVar
-
-from torch.autograd import profiler
 
 T = TypeVar("T")
 
 # A thread that is stuck inside a source, on a dead network say, must not hold up an exit.
 _JOIN_SECONDS = 3.0
-
-_NO_LABEL = nullcontext()
-
-
-def label(name: str) -> AbstractContextManager[object]:
-    """Name a stage in torch's profiler. Unguarded, a label costs as much as a kernel launch."""
-    return profiler.record_function(name) if profiler._is_profiler_enabled else _NO_LABEL
 
 
 class Stopped(BaseException):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from qloader.errors import RowError
-from qloader.primitives import Normalize, OneHot, Primitive
+from qloader.primitives import Normalize, OneHot, Primitive, QuadraticPhase
 
-_LARGEST_ANGLE = 1e150  # beyond it, a phase made from two features can overflow
+LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one lies
 
 
 def check_rows(primitive: Primitive, x: Tensor) -> None:
@@ -17,7 +17,7 @@ def check_rows(primitive: Primitive, x: Tensor) -> None:
     else:
         peak = torch.maximum(-x.amin(1), x.amax(1)).double()  # all three pass NaN on
         is_angle = not isinstance(primitive, Normalize)
-        good = peak < _LARGEST_ANGLE if is_angle else peak.isfinite() & (peak != 0)
+        good = peak < _largest_feature(primitive) if is_angle else peak.isfinite() & (peak != 0)
     if not good.all():
         row = int(good.byte().argmin())
         raise _explain(primitive, row, x[row])
@@ -55,6 +55,12 @@ def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
     return RowError(row, f"{problem} Scale the features.", feature)
 
 
-def are_angles(x: Tensor) -> bool:
-    """A quick test that can be wrong only by saying no, when the norm overflows."""
-    return not x.is_floating_point() or torch.linalg.vector_norm(x).item() < _LARGEST_ANGLE
+def are_angles(primitive: Primitive, x: Tensor) -> bool:
+    """A quick test that can be wrong only by saying no."""
+    norm = torch.linalg.vector_norm(x if x.is_floating_point() else x.double())
+    return norm.item() < _largest_feature(primitive) / 2  # the half allows for its rounding
+
+
+def _largest_feature(primitive: Primitive) -> float:
+    is_squared = isinstance(primitive, QuadraticPhase) and primitive.couplings
+    return 1e7 if is_squared else LARGEST_ANGLE

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from qloader.sources.base import Block, Source, Stream, Table
+from qloader.columns.block import Block
+from qloader.sources.base import Source, Stream, Table
 
 if TYPE_CHECKING:
     from qloader.columns.choice import Columns

@@ -1,34 +1,14 @@
-"""What every source gives the later stages: blocks of decoded columns."""
+"""The two kinds of source, which both give the later stages blocks of decoded columns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from qloader.columns.block import Block, Column
 from qloader.errors import RowError
-
-# The first axis is rows. Host data is NumPy, which may be read-only, strided or the user's own
-# memory. A tensor is data that is already on a GPU. Values that are not numbers are a
-# one-dimensional object array, and reach the user as a list.
-Column: TypeAlias = np.ndarray | Tensor
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    """Some consecutive rows of a source.
-
-    All blocks of a source have the same width and kept columns, and a kept column has one dtype
-    and shape throughout.
-    """
-
-    features: Column  # (rows, width), real numbers, after `fill_null` and a scikit-learn transform
-    kept: dict[Hashable, Column]
-
-    def __len__(self) -> int:
-        return len(self.features)
 
 
 class Source(ABC):

@@ -19,12 +19,12 @@ from qloader.columns.batches import (
     row_count,
     take_rows,
 )
+from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.columns.transformers import other_names_error
 from qloader.columns.values import as_values, describe, number_type
 from qloader.errors import InputError
 from qloader.libraries import is_instance
-from qloader.sources.base import Block
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.stores import Store, StoreTable, steps
 

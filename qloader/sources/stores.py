@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from qloader.columns.batches import columns_of, row_count
+from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
 from qloader.errors import InputError, RowError
-from qloader.sources.base import Block, Table
+from qloader.sources.base import Table
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest_rows
 
 _SAMPLES = 16  # places in a store that its digest looks at

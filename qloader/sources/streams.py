@@ -8,10 +8,11 @@ from typing import Any
 
 from qloader.columns.arrays import renumbered
 from qloader.columns.batches import columns_of, row_count, snapshot, take_rows
+from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
 from qloader.errors import InputError, RowError
-from qloader.sources.base import Block, Stream
+from qloader.sources.base import Stream
 from qloader.sources.converted import PROBE_ROWS, Converted, digest_rows
 from qloader.sources.stores import steps
 

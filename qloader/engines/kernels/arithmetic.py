@@ -9,6 +9,8 @@ import math
 import triton
 import triton.language as tl
 
+from qloader.primitives import checks
+
 
 @triton.jit
 def to_turn(x: tl.tensor, FREQUENCY: tl.constexpr, REAL: tl.constexpr) -> tl.tensor:
@@ -70,8 +72,14 @@ def spread(position: tl.tensor, LOW: tl.constexpr, GAP: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def not_finite(x: tl.tensor) -> tl.tensor:
-    return x - x != 0
+def beyond(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Which values are NaN, or no smaller than LIMIT."""
+    return ~(tl.abs(x.to(tl.float64)) < tl.full((), LIMIT, tl.float64))
+
+
+@triton.jit
+def not_angle(x: tl.tensor) -> tl.tensor:
+    return beyond(x, checks.LARGEST_ANGLE)
 
 
 @triton.jit

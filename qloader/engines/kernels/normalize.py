@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qloader.engines.kernels.arithmetic import not_finite, report
+from qloader.engines.kernels.arithmetic import beyond, report
 from qloader.engines.kernels.launch import Chip, Launch
 from qloader.primitives import Normalize
 
@@ -31,8 +31,8 @@ def measure_kernel(
     program = tl.program_id(0).to(tl.int64)
     features = x + program // PARTS * row_stride
     peak, total = tl.full((1, 1), 1e-300, tl.float64), tl.zeros((1, 1), tl.float64)
-    for start in range(program % PARTS * COLUMNS, WIDTH, PARTS * COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
+    for step in range(triton.cdiv(WIDTH, PARTS * COLUMNS)):
+        column = (step * PARTS + program % PARTS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(features + column * stride, mask=column < WIDTH, other=0)
         peaks, totals = _measure(values)
         peak, total = _merge(tl.join(peak, peaks), tl.join(total, totals))
@@ -72,7 +72,7 @@ def normalize_kernel(
             peak, total = _merge(tl.load(measures), tl.load(measures + 1))
         else:
             peak, total = _measure(values)
-        report(flag, checked, ((total == 0) | not_finite(total)) & (row < rows))
+        report(flag, checked, ((total == 0) | beyond(total, 1e300)) & (row < rows))
         real = values.to(tl.float64)
         if values.dtype == tl.float64:
             real *= 1 / peak

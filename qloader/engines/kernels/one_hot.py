@@ -36,7 +36,8 @@ def one_hot_kernel(
 
 
 def launches(primitive: OneHot, chip: Chip) -> list[Launch]:
-    span = 512 if primitive.digits == 1 else 4096
+    # Small tiles are fastest, but HIP allows a grid only 2^32 threads.
+    span = 512 if primitive.digits == 1 and not chip.amd else 4096
     columns = min(span, 1 << primitive.num_qubits)
     constants = dict(
         N=primitive.num_qubits,

@@ -77,7 +77,7 @@ def outside(
         terms = _term(source, k[:, None] % FORM.n, k[None, :] % FORM.n, FORM)
         repeated = (is_set[:, None] != 0) & (k[:, None] > k[None, :])
         fields = tl.sum(tl.where(repeated, 0, terms * is_set[None, :]), 1)
-        return fields, tl.sum(fields * is_set)
+        return fields, tl.sum(fields * is_set, 0, keep_dims=True)
     else:
         return base * 0, base * 0
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qloader.engines.kernels.arithmetic import bit, cis, multiply, not_finite, report, to_turn
+from qloader.engines.kernels.arithmetic import bit, cis, multiply, not_angle, report, to_turn
 from qloader.engines.kernels.launch import Chip, Launch
 from qloader.primitives import Product
 
@@ -75,7 +75,7 @@ def product_kernel(
         k = tl.arange(0, 32)
         above = (k >= HIGH + LOW) & (k < N)
         shared = tl.load(first + (start >> N) * row_stride + k * step, mask=above, other=0)
-        report(flag, checked, not_finite(shared))
+        report(flag, checked, not_angle(shared))
         f_re, f_im = _pick(_qubit(shared, FREQUENCY, SERIES, tl.float64), bit(start, k))
         re, im = tl.reduce((tl.where(above, f_re, 1), tl.where(above, f_im, 0)), 0, multiply)
         re, im = re.to(REAL), im.to(REAL)
@@ -83,7 +83,7 @@ def product_kernel(
     high = ()  # type: tl.tuple
     for j in tl.static_range(LOW + HIGH):
         feature = tl.load(first + tl.minimum(row, rows - 1) * row_stride + j * step)
-        bad |= not_finite(feature)
+        bad |= not_angle(feature)
         qubit = _qubit(feature, FREQUENCY, SERIES, REAL)
         if j < LOW:
             f_re, f_im = _pick(qubit, bit(tl.arange(0, 1 << LOW)[None, :], j))

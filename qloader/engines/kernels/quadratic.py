@@ -7,7 +7,7 @@ H·F·H. The first pass makes its tiles from the coefficients, and later passes 
 import triton
 import triton.language as tl
 
-from qloader.engines.kernels.arithmetic import cis, multiply, not_finite, report, spread
+from qloader.engines.kernels.arithmetic import cis, multiply, not_angle, report, spread
 from qloader.engines.kernels.hadamard import hadamard, halves, parity
 from qloader.engines.kernels.phases import cross, outside, own, phase
 
@@ -16,7 +16,7 @@ from qloader.engines.kernels.phases import cross, outside, own, phase
 def _check(source: tl.tuple, flag: tl.tensor, checked: tl.tensor, FORM: tl.constexpr) -> None:
     TERMS: tl.constexpr = FORM.n * (FORM.n + 1) // 2
     column = tl.minimum(tl.arange(0, triton.next_power_of_2(TERMS)), TERMS - 1)[None, :]
-    report(flag, checked, not_finite(tl.load(source[0] + column * source[1])))
+    report(flag, checked, not_angle(tl.load(source[0] + column * source[1])))
 
 
 @triton.jit
