@@ -19,7 +19,7 @@ from typing import Any
 
 import qumat_qdp
 import torch
-from measure import DEVICE, ON_GPU, Result, at_least, at_most, median_us, parser, report
+from measure import DEVICE, ON_GPU, Result, at_least, at_most, median_us, medians_us, parser, report
 from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
 
@@ -55,14 +55,9 @@ def timed(x: Any, method: Any, n: int, **settings: Any) -> Result:
     assert off <= (2e-6 if states.dtype == torch.complex64 else 1e-12), (method, settings, off)
     shape, dtype = states.shape, states.dtype
     del states
-    return {
-        "method": str(method),
-        "n": n,
-        "rows": shape[0],
-        "error": off,
-        "us": median_us(run),
-        "fill_us": median_us(lambda: torch.empty(shape, dtype=dtype, device=DEVICE).fill_(1)),
-    }
+    us, fill_us = medians_us(run, lambda: torch.empty(shape, dtype=dtype, device=DEVICE).fill_(1))
+    case = {"method": str(method), "n": n, "rows": shape[0]}
+    return case | {"error": off, "us": us, "fill_us": fill_us}
 
 
 def in_fills(result: Result, target: float) -> Result:
@@ -162,12 +157,14 @@ def choice() -> Iterator[Result]:
         (torch.complex64, torch.complex128), (2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 20)
     ):
         for rows in (64, rows_for(n, dtype) // 2):
-            x, times = features("iqp", n, min(rows, rows_for(n, dtype))), {}
+            x, runs = features("iqp", n, min(rows, rows_for(n, dtype))), {}
             for engine in [name for name in ENGINES if name != "torch"]:
                 try:
-                    times[engine] = timed(x, "iqp", n, dtype=dtype, engine=engine)["us"]
+                    timed(x, "iqp", n, dtype=dtype, engine=engine)
                 except QloaderError:
                     continue
+                runs[engine] = partial(encode, x, "iqp", num_qubits=n, dtype=dtype, engine=engine)
+            times = dict(zip(runs, medians_us(*runs.values()), strict=True))
             auto = Encoding("iqp", n, dtype).plan(x.shape[1], x.device).engine
             ratio = at_most(times[auto] / min(times.values()), 1.1)
             case = {"dtype": str(dtype), "n": n, "rows": len(x), "auto": auto}

@@ -147,9 +147,14 @@ def our_rates(data: Data, source: Callable[[], Any], repeats: int, **arguments: 
 
 
 def peer_rate(batches: Callable[[], Iterable[Any]]) -> float:
-    """The rate after a first batch, whose start-up cost is left out in the peer's favour."""
+    """The rate after a first batch, whose start-up cost is left out in the peer's favour.
+
+    A peer that reaches the file's end may have read much of it by then, so there all of it counts.
+    """
+    began = time.perf_counter()
     stream, count = iter(batches()), 0
     next(stream)
+    start_up = time.perf_counter() - began
 
     def read() -> None:
         nonlocal count
@@ -160,7 +165,7 @@ def peer_rate(batches: Callable[[], Iterable[Any]]) -> float:
                 return
 
     elapsed = seconds(read)
-    return count / elapsed
+    return (count + BATCH) / (elapsed + start_up) if next(stream, None) is None else count / elapsed
 
 
 def by_hand(data: Data, encode: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:

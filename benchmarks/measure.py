@@ -19,24 +19,29 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 Result = dict[str, Any]
 
 
-def seconds(work: Callable[[], object], wait: bool = ON_GPU) -> float:
+def seconds(work: Callable[[], object]) -> float:
     """The time until the device has done the work too."""
-    if wait:
+    if ON_GPU:
         torch.cuda.synchronize()
     began = time.perf_counter()
     work()
-    if wait:
+    if ON_GPU:
         torch.cuda.synchronize()
     return time.perf_counter() - began
 
 
-def median_us(work: Callable[[], object], budget: float = 0.02, wait: bool = ON_GPU) -> float:
-    """The median of as many calls as fit `budget` seconds, and at least 3, after a first one."""
-    work()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
-        times.append(seconds(work, wait))
-    return statistics.median(times) * 1e6
+def medians_us(*works: Callable[[], object], budget: float = 0.05) -> list[float]:
+    """Each one's median over `budget` seconds. They take turns, so that noise meets all alike."""
+    for work in works:
+        work()
+    rounds, deadline = [], time.perf_counter() + budget
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([seconds(work) for work in works])
+    return [statistics.median(times) * 1e6 for times in zip(*rounds, strict=True)]
+
+
+def median_us(work: Callable[[], object], budget: float = 0.02) -> float:
+    return medians_us(work, budget=budget)[0]
 
 
 def at_least(value: float, target: float) -> Result:

@@ -49,5 +49,7 @@ def encode_on(engine, x, method, **arguments):
         assert not call.called
     elif len(states):
         chip = call.call_args.args[0].chip
-        assert (chip.amd, chip.matrix_units) == (engine == "rocm", engine != "cuda")
+        is_deep = max(getattr(method, name, 1) for name in ("reps", "n_repeats")) > 5
+        assert chip.amd == (engine == "rocm")
+        assert is_deep or chip.matrix_units == (engine != "cuda")
     return states

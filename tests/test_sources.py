@@ -551,7 +551,7 @@ def shuffled_stream():
 
 def labels_of(source):
     rows = [row["label"] if isinstance(row, dict) else row[1] for row in source]
-    return (np.hstack(rows) - IDS[0]).tolist()
+    return (np.hstack([torch.as_tensor(row).cpu() for row in rows]) - IDS[0]).tolist()
 
 
 @pytest.mark.parametrize("directly", [False, True])

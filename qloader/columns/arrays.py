@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import TypeAlias
 
@@ -117,17 +118,28 @@ class Numbers:
         if is_list(values.type) != bool(shape):
             raise self._ragged(0, row_shape(values), shape)
         if shape:
-            lengths = _list_lengths(values)
-            if len(wrong := np.flatnonzero(lengths != shape[0])):
-                raise self._ragged(wrong[0], (int(lengths[wrong[0]]),), shape[:1])
+            items = self._items(values, shape[0])
             with renumbered(lambda item: item // shape[0]):
-                return self._from_arrow(values.flatten(), shape[1:]).reshape(len(values), *shape)
+                return self._from_arrow(items, shape[1:]).reshape(len(values), *shape)
 
         self._check_type(values)
         if pa.types.is_decimal(values.type):
             # Arrow's direct cast can miss the nearest float64; its parser cannot.
             values = values.cast(pa.large_string()).cast(pa.float64())
         return _to_numpy(values)
+
+    def _items(self, lists: pa.Array, size: int) -> pa.Array:
+        """Flatten lists without nulls that must all have `size` items."""
+        # Each call into Arrow or NumPy hands the GIL to another thread, which costs more than the
+        # call. So the usual kinds of list are checked and flattened without any.
+        if isinstance(lists, pa.ListArray | pa.LargeListArray):
+            offsets = _to_numpy(lists.offsets)
+            if offsets.tobytes() == _even_offsets(len(lists), size, offsets.dtype):
+                return lists.values.slice(0, len(lists) * size)
+        lengths = _list_lengths(lists)
+        if len(wrong := np.flatnonzero(lengths != size)):
+            raise self._ragged(wrong[0], (int(lengths[wrong[0]]),), (size,))
+        return lists.flatten()
 
     def _from_objects(self, values: np.ndarray) -> np.ndarray:
         rows = []
@@ -228,6 +240,11 @@ def _to_numpy(values: pa.Array) -> np.ndarray:
         return values.to_numpy(zero_copy_only=False)
     dtype = numpy_type(values.type)
     return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
+
+
+@lru_cache(maxsize=4)
+def _even_offsets(rows: int, size: int, dtype: np.dtype) -> bytes:
+    return (np.arange(rows + 1) * size).astype(dtype).tobytes()
 
 
 def _list_lengths(values: pa.Array) -> np.ndarray:

@@ -40,13 +40,19 @@ class TritonEngine(Engine):
     def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
         from qloader.engines import kernels
 
-        return kernels.program(primitive, kernels.Chip(dtype, self.amd, self.matrix_units), device)
+        chip = kernels.Chip(dtype, self.amd, self.matrix_units and not _drifts(primitive))
+        return kernels.program(primitive, chip, device)
 
     def hadamard(self, states: Tensor) -> Tensor:
         num_qubits = states.shape[1].bit_length() - 1
         write = _hadamard_writer(num_qubits, states.dtype, states.device, self.amd)
         write(states.real, states, False)
         return states
+
+
+def _drifts(primitive: Primitive) -> bool:
+    """Matrix units truncate their sums, which shortens a state by up to 3e-7 in each layer."""
+    return isinstance(primitive, QuadraticPhase) and primitive.hadamard_layers > 4
 
 
 @cache
@@ -88,4 +94,5 @@ class TensorCoreEngine(TritonEngine):
         if double and torch.cuda.get_device_capability(device) not in _FLOAT64_TENSOR_CORES:
             return False
         # On fewer qubits, butterflies stay within a warp's registers and win.
-        return primitive.hadamard_layers > 0 and n >= (10 if double else 12)
+        has_work = primitive.hadamard_layers > 0 and not _drifts(primitive)
+        return has_work and n >= (10 if double else 11)

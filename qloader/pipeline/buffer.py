@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from itertools import chain, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from qloader.profiling import label
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 COPIERS = 8  # the most threads that share a gather
-_BYTES_PER_COPIER = 2 << 20  # less than this is not worth handing to another thread
+_BYTES_PER_COPIER = 3 << 20  # less than this is not worth handing to another thread
 _CACHE_LINE = 64  # what it costs to fetch a shuffled row, however narrow
 
 
@@ -125,21 +126,21 @@ def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) 
         copies.append((column, out))
         return out
 
-    def copy(rows: slice) -> None:
-        for column, out in copies:
-            column.take(index[rows], axis=0, out=out[rows], mode="clip")  # "raise" copies twice
+    def copy(job: tuple[np.ndarray, np.ndarray, slice]) -> None:
+        column, out, rows = job
+        column.take(index[rows], axis=0, out=out[rows], mode="clip")  # "raise" copies twice
 
     with label("qloader.gather"):
         gathered = _map(block, prepare)
-        work = sum(max(out.nbytes, len(out) * _CACHE_LINE) for _, out in copies)
-        threads = min(max(work // _BYTES_PER_COPIER, 1), COPIERS)
-        own, *others = (
-            slice(len(index) * part // threads, len(index) * (part + 1) // threads)
-            for part in range(threads)
-        )
-        done = pool.map(copy, others)
-        copy(own)
-        list(done)
+        own, shared = [], []
+        for column, out in copies:
+            work = max(out.nbytes, len(out) * _CACHE_LINE)
+            parts = min(max(work // _BYTES_PER_COPIER, 1), COPIERS)
+            edges = pairwise(len(out) * part // parts for part in range(parts + 1))
+            first, *others = ((column, out, slice(*edge)) for edge in edges)
+            own.append(first)
+            shared += others
+        list(chain(map(copy, own), pool.map(copy, shared)))
     return gathered
 
 

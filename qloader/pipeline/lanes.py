@@ -50,8 +50,8 @@ class Lanes:
         """Bring a column to the device, within `copying`. It must outlive that block."""
         return torch.as_tensor(column).to(self.device)
 
-    def lend(self, features: Tensor) -> None:
-        """Let the encoding lane read what was made within `copying`."""
+    def lend(self, features: Tensor, kept: Collection[object]) -> None:
+        """Let the encoding lane and the consumer read what was made within `copying`."""
 
     def launch(self, plan: Plan, features: Tensor) -> Launched:
         """Start encoding on the encoding lane."""
@@ -80,7 +80,7 @@ class GpuLanes(Lanes):
         self._copy, encode = _side_streams(device)
         # An object of its own, since `with` keeps on it the stream to go back to.
         self._encode = torch.Stream(encode.stream_id, encode.device_index, encode.device_type)
-        self._consumer = accelerator.current_stream(self._index)
+        self._consumer = self._first_consumer = accelerator.current_stream(self._index)
         self._consumer_handle = _current_handle(self._index)
         self._vacated = torch.Event(device)
         self._events = cycle([torch.Event(device), torch.Event(device)])
@@ -116,8 +116,9 @@ class GpuLanes(Lanes):
             torch.cuda.default_stream(column.device).synchronize()  # where it was gathered
         return torch.as_tensor(column).to(self.device, non_blocking=True)
 
-    def lend(self, features: Tensor) -> None:
-        features.record_stream(self._encode)
+    def lend(self, features: Tensor, kept: Collection[object]) -> None:
+        _keep_for(self._encode, [features])
+        _keep_for(self._first_consumer, kept)
 
     def launch(self, plan: Plan, features: Tensor) -> Launched:
         # The states are the consumer's memory, like any tensor that it makes, and so are reused the
@@ -136,10 +137,8 @@ class GpuLanes(Lanes):
         self._handed = launched, kept
         assert launched.done is not None
         launched.done.wait(self._consumer)
-        for tensor in (launched.states, *kept):
-            if isinstance(tensor, Tensor):
-                # Or else its memory returns to its own stream while the consumer still reads it.
-                tensor.record_stream(self._consumer)
+        if self._consumer is not self._first_consumer:
+            _keep_for(self._consumer, [launched.states, *kept])
 
     def follow(self) -> None:
         if _current_handle(self._index) != self._consumer_handle:
@@ -151,6 +150,13 @@ class GpuLanes(Lanes):
 
     def close(self) -> None:
         self._consumer.wait_stream(self._encode)
+
+
+def _keep_for(stream: torch.Stream, columns: Collection[object]) -> None:
+    """Or else a tensor's memory returns to its own stream while this one still reads it."""
+    for column in columns:
+        if isinstance(column, Tensor):
+            column.record_stream(stream)
 
 
 def _current_handle(index: int) -> int:

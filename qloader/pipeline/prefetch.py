@@ -104,11 +104,11 @@ class Prefetcher:
         lanes, sizes = self.lanes, stage.sizes
         with lanes.copying(), label("qloader.copy"):
             features = self.features(lanes.upload(stage.block.features))
-            lanes.lend(features)
             kept = {
                 name: column if column.dtype == object else lanes.upload(column)
                 for name, column in stage.block.kept.items()
             }
+            lanes.lend(features, kept.values())
             plan = self.encoding.plan(features.shape[1], lanes.device)
             if self.encoding.validate:
                 self._check(plan, features, stage)

@@ -63,14 +63,16 @@ class _Grid:
     batch_size: int
     stage_batches: int  # a power of two
     window: int  # rows
+    ramp: bool  # whether stages start at one batch and double, so that slow rows come early
 
     def window_at(self, position: int) -> range:
         start = position - position % self.window
         return range(start, start + self.window)
 
     def stage_at(self, position: int) -> range:
-        # Stages start at one batch and double, so that the first batches come early.
-        batches = min(_power_of_two(position // self.batch_size), self.stage_batches)
+        batches = self.stage_batches
+        if self.ramp:
+            batches = min(_power_of_two(position // self.batch_size), batches)
         rows = batches * self.batch_size
         start, window = position - position % rows, self.window_at(position)
         return range(max(start, window.start), min(start + rows, window.stop))
@@ -158,7 +160,7 @@ class Reader:
         rows = len(order.share(total))
         spans = order.spans(table, epoch)
         window = order.window_rows(table.row_bytes, rows)
-        grid = _Grid(order.batch_size, _stage_batches(table, order), window)
+        grid = _Grid(order.batch_size, _stage_batches(table, order), window, not table.stable)
 
         start = grid.stage_at(min(batch * order.batch_size, rows - 1)).start
         first_needed = grid.window_at(start).start if order.shuffle else start
@@ -265,7 +267,7 @@ def _cut_stream(stream: Stream, order: Order, epoch: int, crew: Crew) -> Iterato
         window = order.window_rows(stream.row_bytes, None)
     ring = Ring(crew, 2 * window, 0, None)
     crew.spawn("qloader.decode", lambda: ring.fill(0, own_blocks()))
-    grid = _Grid(order.batch_size, stage_batches, window)
+    grid = _Grid(order.batch_size, stage_batches, window, ramp=True)
     return _cut_ring(ring, grid, order, epoch, 0, lambda: total, lambda at: at * step + order.rank)
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qloader.errors import RowError
-from qloader.primitives import Normalize, OneHot, Primitive, QuadraticPhase
+from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
 
 LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one lies
 
@@ -12,6 +12,8 @@ LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one l
 def check_rows(primitive: Primitive, x: Tensor) -> None:
     """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
     x = x.detach() if x.is_floating_point() else x.double()
+    if isinstance(primitive, Product | QuadraticPhase) and are_angles(primitive, x):
+        return
     if isinstance(primitive, OneHot):
         good = _is_digit(x, primitive.base).all(1)
     else:

@@ -1,10 +1,11 @@
 """Parquet files."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import accumulate
 from math import prod
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -31,8 +32,8 @@ class ParquetStore(Store):
             paths = reader.column_paths
         count = self._footer.num_row_groups
         self.groups = [self._footer.row_group(index).num_rows for index in range(count)]
-        self._starts = np.cumsum([0, *self.groups])
-        self.rows = int(self._starts[-1])
+        self._starts = list(accumulate(self.groups, initial=0))
+        self.rows = self._starts[-1]
         self.footer_bytes = self._footer.serialized_size + 8
         self._leaves: dict[Hashable, list[int]] = {}
         for index, path in enumerate(paths):
@@ -40,13 +41,13 @@ class ParquetStore(Store):
         self._nested = {index: path[0] for index, path in enumerate(paths) if len(path) > 1}
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        first = int(np.searchsorted(self._starts, start, side="right")) - 1
-        groups = range(first, int(np.searchsorted(self._starts, stop)))
+        first = bisect_right(self._starts, start) - 1
+        groups = range(first, bisect_left(self._starts, stop))
         leaves = [leaf for name in names for leaf in self._leaves.get(name, ())]
         step = min(step, self._most_rows(groups, leaves))
         # Each column gets a buffer, and a request to a server is worth more bytes.
         buffer_bytes = min(2**20, 2**24 // max(1, len(leaves))) * (1 if self._file.is_local else 4)
-        row = int(self._starts[first])
+        row = self._starts[first]
         with self._file.open() as handle:
             reader = pq.ParquetReader()
             # Memory is bounded only with a buffer and without pre-buffering.

@@ -1,11 +1,13 @@
 """A table made of stores: files, or data in memory, that give raw batches for a range of rows."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -75,7 +77,7 @@ class StoreTable(Converted, Table):
     def __init__(self, name: str, stores: Sequence[Store], columns: Columns) -> None:
         # A writer may give an empty part any schema, or none.
         self._stores = [store for store in stores if store.rows] or stores[:1]
-        self._starts = np.cumsum([0, *(store.rows for store in self._stores)])
+        self._starts = list(accumulate((store.rows for store in self._stores), initial=0))
         first, *others = self._stores
         with located(first.file, 0):
             converter = Converter(columns, first.layout if first.rows else {}, self._head)
@@ -90,7 +92,7 @@ class StoreTable(Converted, Table):
                 store.check_sizes(sizes)
         for column, size in converter.object_bytes.items():  # the first rows may be the short ones
             stored = sum(store.stored_bytes(column) for store in self._stores)
-            converter.object_bytes[column] = max(size, stored // int(self._starts[-1]))
+            converter.object_bytes[column] = max(size, stored // self._starts[-1])
         self.seeks = all(store.groups is None for store in self._stores)
         self.rounds_by_block = columns.transformer is not None  # as matrix products do
         self.stable = all(store.stable for store in self._stores)
@@ -120,7 +122,7 @@ class StoreTable(Converted, Table):
         self.converter.name_column(error)
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "rows": int(self._starts[-1]), "content": self._content}
+        return {**super().identity(), "rows": self._starts[-1], "content": self._content}
 
     @cached_property
     def _content(self) -> str:
@@ -136,8 +138,8 @@ class StoreTable(Converted, Table):
                 yield from store.head(names)
 
     def _find(self, row: int) -> tuple[Store, int]:
-        index = int(np.searchsorted(self._starts, row, side="right")) - 1
-        return self._stores[index], row - int(self._starts[index])
+        index = bisect_right(self._starts, row) - 1
+        return self._stores[index], row - self._starts[index]
 
     def _parts(self, store: Store) -> np.ndarray:
         """Cut a store into parts, each worth a read, yet small enough to mix well."""

@@ -14,7 +14,7 @@ A kernel is compiled once for each type of feature, and once more if `stride` is
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 
+_WARPS_TO_FILL = 1024  # about what a large GPU runs of the heaviest kernel at once
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -47,7 +48,11 @@ class Launch:
     constants: dict[str, Any]
     warps: int = 4  # of 32 threads on NVIDIA, and 64 on AMD
     scratch: int = 0  # values per row
-    options: dict[str, Any] = field(default_factory=dict)
+    ways: int = 1  # how many programs can share a span, where there are few spans
+
+    def grid(self, amplitudes: int) -> tuple[int, int]:
+        spans = -(-amplitudes // self.span)
+        return spans, min(max(_WARPS_TO_FILL // (spans * self.warps), 1), self.ways)
 
     def compile(
         self, features: torch.dtype, adjacent: bool, chip: Chip, target: GPUTarget
@@ -66,12 +71,7 @@ class Launch:
         signature |= dict.fromkeys(self.kernel.arg_names[len(signature) :], "constexpr")
         constants = self.constants | ({"stride": 1} if adjacent else {})
         source = ASTSource(self.kernel, signature, constants, aligned)
-        options = {
-            "num_warps": self.warps,
-            "num_stages": 1,
-            "enable_fp_fusion": True,
-            **self.options,
-        }
+        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": True}
         return triton.compile(source, target, options)
 
 
@@ -95,7 +95,7 @@ _FLAG = _Flag()
 
 class _Loaded(NamedTuple):
     run: Callable[..., None]
-    span: int
+    grid: Callable[[int], tuple[int, int]]
     kernel: tuple[Any, ...]
     constants: tuple[Any, ...]
 
@@ -137,8 +137,8 @@ class Program:
             0 if scratch is None else scratch.data_ptr(),
             0 if flag is None else flag.data_ptr(), 0 if flag is None else 1,
         )  # fmt: skip
-        for run, span, kernel, constants in self._loaded[kind]:
-            run(-(-amplitudes // span), 1, 1, stream, *kernel, *arguments, *constants)
+        for run, grid, kernel, constants in self._loaded[kind]:
+            run(*grid(amplitudes), 1, stream, *kernel, *arguments, *constants)
         if flag is not None:
             torch.accelerator.current_stream(self._index).synchronize()
 
@@ -153,7 +153,7 @@ class Program:
         return [
             _Loaded(
                 kernel.run,
-                launch.span,
+                launch.grid,
                 (kernel.function, kernel.packed_metadata, None, None, None),  # and no hooks
                 tuple(launch.constants.values()),
             )
@@ -166,5 +166,4 @@ class Program:
         arguments = (x, *x.stride(), torch.view_as_real(states), len(x), scratch)
         arguments += (_FLAG.cleared(), int(flag is not None))
         for launch in self.launches:
-            grid = (triton.cdiv(states.numel(), launch.span),)
-            launch.kernel[grid](*arguments, **launch.constants)
+            launch.kernel[launch.grid(states.numel())](*arguments, **launch.constants)

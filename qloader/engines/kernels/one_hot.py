@@ -12,7 +12,7 @@ from qloader.primitives import OneHot
 def one_hot_kernel(
     x: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
     scratch: tl.tensor, flag: tl.tensor, checked: tl.tensor,
-    N: tl.constexpr, BASE: tl.constexpr, PLACE_VALUES: tl.constexpr,
+    N: tl.constexpr, DIGITS: tl.constexpr, BIG_ENDIAN: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compare each position in a tile of ROWS × COLUMNS amplitudes with its row's index.
@@ -21,14 +21,13 @@ def one_hot_kernel(
     """
     start = tl.program_id(0).to(tl.int64) * (ROWS * COLUMNS)
     row = (start >> N) + tl.arange(0, ROWS)[:, None]
-    index = tl.zeros((ROWS, 1), tl.int32)
-    bad = row < 0
-    for k in tl.static_range(len(PLACE_VALUES)):
-        value = tl.load(x + row * row_stride + k * stride, mask=row < rows, other=0).to(tl.float64)
-        digit = tl.where((value >= 0) & (value < BASE), value, 0).to(tl.int32)
-        bad |= digit.to(tl.float64) != value
-        index += digit * PLACE_VALUES[k]
-    report(flag, checked, bad)
+    k = tl.arange(0, triton.next_power_of_2(DIGITS))[None, :]
+    wanted = (row < rows) & (k < DIGITS)
+    value = tl.load(x + row * row_stride + k * stride, mask=wanted, other=0).to(tl.float64)
+    digit = tl.where((value >= 0) & (value < 1 << (N // DIGITS)), value, 0).to(tl.int32)
+    report(flag, checked, digit.to(tl.float64) != value)
+    place = tl.maximum(DIGITS - 1 - k, 0) if BIG_ENDIAN else k
+    index = tl.sum(digit << place * (N // DIGITS), 1, keep_dims=True)
     part = tl.arange(0, 2 * COLUMNS)[None, :]
     hot = 2 * (index - (start & ((1 << N) - 1)).to(tl.int32))
     offset = tl.arange(0, ROWS)[:, None] * (2 * COLUMNS) + part
@@ -37,12 +36,12 @@ def one_hot_kernel(
 
 def launches(primitive: OneHot, chip: Chip) -> list[Launch]:
     # Small tiles are fastest, but HIP allows a grid only 2^32 threads.
-    span = 512 if primitive.digits == 1 and not chip.amd else 4096
+    span = 4096 if chip.amd else 512 if primitive.digits == 1 else 2048
     columns = min(span, 1 << primitive.num_qubits)
     constants = dict(
         N=primitive.num_qubits,
-        BASE=primitive.base,
-        PLACE_VALUES=primitive.place_values,
+        DIGITS=primitive.digits,
+        BIG_ENDIAN=primitive.big_endian,
         ROWS=span // columns,
         COLUMNS=columns,
     )

@@ -112,4 +112,4 @@ def _fold_launch(form: Form, fold: int, sizes: Sizes) -> Launch:
     side = 1 << sizes.tile // 2
     norm = 2 ** ((form.n + fold) / 2) * _gain((side - 1, side - 1))
     constants = dict(FORM=form, SIDE=side, FOLD=fold, SCALE=1 / norm)
-    return Launch(fold_kernel, 1 << (fold + sizes.tile), constants, sizes.warps)
+    return Launch(fold_kernel, 1 << (fold + sizes.tile), constants, sizes.warps, ways=1 << fold)

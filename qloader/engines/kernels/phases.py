@@ -72,7 +72,7 @@ def outside(
 ) -> tuple[tl.tensor, tl.tensor]:
     """What the bits of `base` OUTSIDE the tile add: to each other bit's single, and to θ itself."""
     if OUTSIDE:
-        k = tl.arange(0, 32)
+        k = tl.arange(0, 16 if FORM.n <= 16 else 32)
         is_set = bit(base & OUTSIDE, k)
         terms = _term(source, k[:, None] % FORM.n, k[None, :] % FORM.n, FORM)
         repeated = (is_set[:, None] != 0) & (k[:, None] > k[None, :])
@@ -92,7 +92,7 @@ def own(
         if (A >> k) & 1:
             field = _field(source, tl.cast(k, tl.int32), a, A & ((2 << k) - 1), FORM)
             if len(fields.shape):
-                field += tl.sum(tl.where(tl.arange(0, 32) == k, fields, 0))
+                field += tl.sum(tl.where(tl.arange(0, fields.shape[0]) == k, fields, 0))
             total += bit(a, k) * field
     return total
 

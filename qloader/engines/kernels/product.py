@@ -98,7 +98,7 @@ def product_kernel(
 def launches(primitive: Product, chip: Chip) -> list[Launch]:
     n = primitive.num_qubits
     store_bits = 7 + chip.amd + (not chip.double)  # four warps write 16 bytes per thread at once
-    high = min(3 if len(primitive.sines) == 1 else 4, max(0, n - 3))
+    high = min(4, max(0, n - 3))
     low = min(n - high, store_bits)
     rows = 1 << (max(store_bits, 10 - high) - low)
     waves = [w for pair in zip(primitive.cosines, primitive.sines, strict=True) for w in pair]

@@ -86,7 +86,8 @@ def fold_kernel(
     """Write 2^FOLD square tiles of H·D·|+⟩, with H on the tile's bits and the FOLD bits h above.
 
     A phase splits as Q[i,j]·U[i,h]·V[h,j]. So the sum over h for the tile with bits t is
-    Q ∘ (U·diag((-1)^(t·h))·V): one thin matrix product, and no second pass.
+    Q ∘ (U·diag((-1)^(t·h))·V): one thin matrix product, and no second pass. Programs along
+    the grid's second axis share the tiles out.
     """
     N: tl.constexpr = FORM.n
     AREA: tl.constexpr = SIDE * SIDE
@@ -109,10 +110,12 @@ def fold_kernel(
     u_turn = cross(source, h_u, H, i, I, FORM) + own(source, h_u, H, around[0], FORM)
     u = tl.where(h[None, :] < 1 << FOLD, cis(u_turn - quarter[None, :])[0], 0)
     v_re, v_im = cis(cross(source, j, J, h_v, H, FORM) + quarter[:, None])
-    for t in range(1 << FOLD):
+    t = tl.program_id(1)
+    while t < 1 << FOLD:
         signed = u * (1 - 2 * parity(t & h))[None, :]
         re, im = _dot(signed, v_re), _dot(signed, v_im)
         re, im = multiply(re, im, q_re, q_im)
         re, im = hadamard(re, (J, J), True), hadamard(im, (J, J), True)
         target = out + 2 * (first + t) * AREA + 2 * i + tl.arange(0, 2 * SIDE)[None, :]
         tl.store(target, tl.interleave(re * SCALE, im * SCALE))
+        t += tl.num_programs(1)
