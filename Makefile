@@ -9,7 +9,7 @@ demo: .venv/examples.done
 	$(BIN)/python examples/train_mnist.py
 
 test: .venv/dev.done
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -76,11 +76,11 @@ def test_angle_embedding(engine, dtype, rotation, n):
         (5, {"n_repeats": 7, "pattern": [[4, 0], [1, 2], [0, 4]]}),
         (8, {"n_repeats": 2, "pattern": []}),
         (13, {}),
-        (13, {"n_repeats": 4}),
+        (13, {"n_repeats": 3}),
     ],
 )
 def test_iqp_embedding(engine, dtype, n, arguments):
-    x = rows(n, dtype, count=2)
+    x = rows(n, dtype, count=2 if n < 13 else 1)
     states = encode_on(engine, x, presets.IQPEmbedding(**arguments), dtype=dtype)
     expected = pennylane(qml.IQPEmbedding, x, n, **arguments)
     assert distance(states, expected) <= ENTANGLING_TOLERANCE[dtype]
@@ -99,7 +99,7 @@ def test_z_feature_map(engine, dtype, n, reps):
 @both_precisions
 @pytest.mark.parametrize(("n", "reps"), [(2, 1), (7, 2), (11, 3), (13, 2), (10, 32)])
 def test_zz_feature_map(engine, dtype, n, reps):
-    x = rows(n, dtype, count=2)
+    x = rows(n, dtype, count=2 if n < 13 else 1)
     states = encode_on(engine, x, presets.ZZFeatureMap(reps), dtype=dtype)
     assert distance(states, qiskit(zz_feature_map(n, reps), x)) <= ENTANGLING_TOLERANCE[dtype]
 

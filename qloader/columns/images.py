@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
+from threading import Lock
 from typing import IO, Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from qloader.errors import InputError, QloaderError, RowError
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SMALL_BYTES = 2**15
 _THREADS = 4
+# A row group or a stream has one decoder, which these threads help. Where many decoders are at
+# work, starting threads for each would cost more than it gains, so one at a time may have them.
+_EXTRA_THREADS = Lock()
 
 
 def holds_bytes(values: Values) -> bool:
@@ -65,10 +69,12 @@ class Pixels:
         def decode(row: int) -> None:
             pixels[row] = self._read_one(row, rows[row])
 
-        if pixels[0].nbytes > _SMALL_BYTES:
-            # The loader's threads cannot share a row group or a stream, but they can share this.
-            with ThreadPoolExecutor(_THREADS, "qloader.images") as pool:
-                list(pool.map(decode, range(len(rows))))
+        if pixels[0].nbytes > _SMALL_BYTES and _EXTRA_THREADS.acquire(blocking=False):
+            try:
+                with ThreadPoolExecutor(_THREADS, "qloader.images") as pool:
+                    list(pool.map(decode, range(len(rows))))
+            finally:
+                _EXTRA_THREADS.release()
         elif (together := self._read_together(rows)) is not None:
             pixels[:] = together
         else:

@@ -1,4 +1,4 @@
-"""Decode many small images that one program wrote.
+"""Decode many images that one program wrote.
 
 Opening a small image costs Pillow more in Python, under the GIL, than decoding it does. Images
 that start with the same header need it read only once.
@@ -65,6 +65,8 @@ def _decode_jpegs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.n
     header = first[: end + 2]  # all segments, up to the marker that starts the scan
     if not header.endswith(b"\xff\xda") or not all(file.startswith(header) for file in files):
         return None
-    size = (shape[1], shape[0])
-    images = (Image.frombytes(mode, size, file, "jpeg", mode, "").tobytes() for file in files)
-    return np.frombuffer(b"".join(images), np.uint8).reshape(len(files), *shape)
+    canvas, pixels = Image.new(mode, (shape[1], shape[0])), bytearray()
+    for file in files:
+        canvas.frombytes(file, "jpeg", mode, "")  # raises unless it covers the whole canvas
+        pixels += canvas.tobytes()
+    return np.frombuffer(pixels, np.uint8).reshape(len(files), *shape)

@@ -23,8 +23,8 @@ def _sizes(n: int, chip: Chip, one_layer: bool = False) -> Sizes:
         return Sizes(10, 2) if chip.double else Sizes(10, 1) if n <= 9 else Sizes(12, 4)
     if one_layer and (8 if chip.double else 10) <= n <= 12:
         return Sizes(8, 1, fold=4)
-    if chip.double or n <= 9:
-        return Sizes(10, 2, fold=4)
+    if chip.double or n <= 9:  # a fourth folded bit spills registers, but may save a pass
+        return Sizes(10, 2, fold=4 if n in (14, 21, 28) else 3)
     if one_layer and n == 13:
         return Sizes(10, 1, fold=4)
     return Sizes(12, 4, fold=5 if n == 17 and not chip.amd else 4)
