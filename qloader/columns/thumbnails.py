@@ -26,8 +26,8 @@ def decode_alike(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.nd
             return _decode_pngs(files, mode, shape)
         if files[0].startswith(_JPEG):
             return _decode_jpegs(files, mode, shape)
-    except (OSError, ValueError):
-        pass  # decoding them one by one will name the row
+    except (OSError, ValueError, TypeError):
+        pass  # decoding them one by one will name a bad row, and works with any Pillow
     return None
 
 
@@ -65,8 +65,12 @@ def _decode_jpegs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.n
     header = first[: end + 2]  # all segments, up to the marker that starts the scan
     if not header.endswith(b"\xff\xda") or not all(file.startswith(header) for file in files):
         return None
-    canvas, pixels = Image.new(mode, (shape[1], shape[0])), bytearray()
+    height, width = shape[:2]
+    canvas, pixels = Image.new(mode, (width, height)), bytearray()
     for file in files:
         canvas.frombytes(file, "jpeg", mode, "")  # raises unless it covers the whole canvas
-        pixels += canvas.tobytes()
-    return np.frombuffer(pixels, np.uint8).reshape(len(files), *shape)
+        # Pillow's own memory, with four bytes to a colour pixel: `tobytes` repacks under the GIL.
+        pixels += memoryview(pa.array(canvas).buffers()[-1])
+    padded = np.frombuffer(pixels, np.uint8).reshape(len(files), height, width, -1)
+    channels = [padded[..., k] for k in range(len(mode))]
+    return np.stack(channels, axis=-1).reshape(len(files), *shape)
