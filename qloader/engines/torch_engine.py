@@ -61,7 +61,8 @@ def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
     if width < states.shape[1]:
         states[:, width:].zero_()
         states = states[:, :width]
-    states.copy_(x * scale)
+    real = states.dtype.to_real()
+    states.copy_(x).view(real).mul_(scale.to(real))  # in place: a large temporary faults anew
     return validate and not plain
 
 
