@@ -63,6 +63,7 @@ def fidelity_kernel(
     if validate:
         with _naming("x"):
             check_rows(primitive, x)
+    if validate and not symmetric:
         with _naming("y"):
             check_rows(primitive, y)
 
@@ -90,7 +91,7 @@ def _block_function(
         case Product():
             return partial(_by_groups, partial(states, dtype=torch.complex128)), _BLOCK_ROWS
         case Normalize():  # padding changes no overlap
-            n = max(1, (primitive.width - 1).bit_length())
+            n = encoding.lower(primitive.width).num_qubits
         case _:
             n = primitive.num_qubits
     require_qubits(n)

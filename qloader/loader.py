@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from qloader.columns.choice import Columns
+from qloader.columns.transformers import apply_function
 from qloader.encoding.methods import Method
 from qloader.encoding.plan import Encoding
 from qloader.errors import whole_number
@@ -234,9 +235,6 @@ class QuantumDataLoader:
     def _order(self) -> Order:
         return self._loading.resolve(self._source)
 
-    def _prefetcher(self, lanes: Lanes) -> Prefetcher:
-        return Prefetcher(self._source, self._encoding, self._transform, lanes)
-
     @cached_property
     def _width(self) -> int:
         """The features that are encoded. A transform is tried on a row to find them."""
@@ -250,7 +248,7 @@ class QuantumDataLoader:
             row = source.first_row
         lanes = Lanes(self._encoding.default_device())
         row = row.clone() if isinstance(row, torch.Tensor) else row.copy()
-        return self._prefetcher(lanes).features(lanes.upload(row)).shape[1]
+        return apply_function(self._transform, lanes.upload(row)).shape[1]
 
     def _batches(self, run: _Pass) -> Iterator[Any]:
         if (finished := lookahead.finished_epochs()) is not None:
@@ -283,7 +281,8 @@ class QuantumDataLoader:
                 bar = tqdm(desc=f"epoch {start.epoch}", total=count, initial=start.batch)
                 stack.enter_context(bar)
             stages = self._reader.stages(order, *start, crew, lanes.allocate)
-            for batches, sizes, waited in self._prefetcher(lanes).encode(stages, crew):
+            prefetcher = Prefetcher(self._source, self._encoding, self._transform, lanes)
+            for batches, sizes, waited in prefetcher.encode(stages, crew):
                 if not run.batches:
                     self._finish_starting(start)
                 run.wait_seconds += waited

@@ -13,7 +13,7 @@ from qloader.primitives.product import kron, qubits
 from qloader.primitives.quadratic import bit_table, coefficient_matrix, coefficients
 
 _CHUNK_BYTES = 4 << 20  # on the CPU, the states between two steps should stay in the cache
-_RUN = 256
+_RUN = 256  # the most values that torch's float32 `norm` is trusted with
 
 
 class TorchEngine(Engine):
@@ -49,8 +49,9 @@ def _in_chunks(write: Writer, rows: int, x: Tensor, states: Tensor, validate: bo
 
 
 def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
-    if x.dtype not in (torch.float64, states.dtype.to_real()):
-        x = x.to(states.dtype.to_real())
+    real = states.dtype.to_real()
+    if x.dtype not in (torch.float64, real):
+        x = x.to(real)
     scale = _inverse_norm(x)
     # Both ends of the range, and NaN, show in the distance between the norms and their inverses.
     plain = x.is_cpu and torch.dist(scale, scale.reciprocal()).item() < 1e12
@@ -61,7 +62,6 @@ def _normalize(x: Tensor, states: Tensor, validate: bool) -> bool:
     if width < states.shape[1]:
         states[:, width:].zero_()
         states = states[:, :width]
-    real = states.dtype.to_real()
     states.copy_(x).view(real).mul_(scale.to(real))  # in place: a large temporary faults anew
     return validate and not plain
 

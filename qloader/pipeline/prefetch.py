@@ -90,10 +90,6 @@ class Prefetcher:
                 yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
                 del batches, launched
 
-    def features(self, rows: Tensor) -> Tensor:
-        """Apply the user's transform, if there is one."""
-        return apply_function(self.transform, rows)
-
     def _uploads(self, stages: Iterator[Stage]) -> Iterator[list[_Chunk]]:
         for stage in stages:
             chunks = self._upload(stage)
@@ -103,7 +99,7 @@ class Prefetcher:
     def _upload(self, stage: Stage) -> list[_Chunk]:
         lanes, sizes = self.lanes, stage.sizes
         with lanes.copying(), label("qloader.copy"):
-            features = self.features(lanes.upload(stage.block.features))
+            features = apply_function(self.transform, lanes.upload(stage.block.features))
             kept = {
                 name: column if column.dtype == object else lanes.upload(column)
                 for name, column in stage.block.kept.items()

@@ -12,13 +12,13 @@ LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one l
 def check_rows(primitive: Primitive, x: Tensor) -> None:
     """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
     x = x.detach() if x.is_floating_point() else x.double()
-    if isinstance(primitive, Product | QuadraticPhase) and are_angles(primitive, x):
+    is_angle = isinstance(primitive, Product | QuadraticPhase)
+    if is_angle and are_angles(primitive, x):
         return
     if isinstance(primitive, OneHot):
         good = _is_digit(x, primitive.base).all(1)
     else:
         peak = torch.maximum(-x.amin(1), x.amax(1)).double()  # all three pass NaN on
-        is_angle = not isinstance(primitive, Normalize)
         good = peak < _largest_feature(primitive) if is_angle else peak.isfinite() & (peak != 0)
     if not good.all():
         row = int(good.byte().argmin())
