@@ -15,6 +15,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# The optimizer would import this later, when its default arguments would capture the process
+# group for good. gloo's threads would then outlive the program, and now and then abort its exit.
+import torch.distributed.nn
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
@@ -32,14 +36,8 @@ def save(path, step, parts):
     aside.replace(path)
 
 
-def main(checkpoint, kill_at):
-    device = "cpu"
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = f"cuda:{os.environ['LOCAL_RANK']}"
-        torch.cuda.set_device(device)
-    dist.init_process_group("gloo" if device == "cpu" else "nccl")
+def train(device, checkpoint, kill_at):
     is_first = dist.get_rank() == 0
-
     torch.manual_seed(0)
     x, y = load_digits(return_X_y=True)
     x, held_x, y, held_y = train_test_split(x, y, stratify=y, random_state=0)
@@ -74,6 +72,15 @@ def main(checkpoint, kill_at):
         save(checkpoint, step, parts)
         scores = model(torch.view_as_real(encode(held_x, "amplitude", device=device)))
         print(f"held-out accuracy: {(scores.argmax(1).cpu().numpy() == held_y).mean():.1%}")
+
+
+def main(checkpoint, kill_at):
+    device = "cpu"
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+        torch.cuda.set_device(device)
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
+    train(device, checkpoint, kill_at)  # its model holds the group too, and must go first
     dist.barrier()
     dist.destroy_process_group()
 

@@ -40,6 +40,16 @@ def test_score(command, monkeypatch, capsys):
     assert score(capsys.readouterr().out) >= LEAST_SCORES[command]
 
 
+# A gloo thread that is left over aborts about one exit in twenty. This shows it every time.
+RUN_AND_LIST_THREADS = f"""
+import runpy, sys
+from pathlib import Path
+
+runpy.run_path({str(EXAMPLES / TORCHRUN)!r}, run_name="__main__")
+print([name.read_text() for name in Path("/proc/self/task").glob("*/comm")], file=sys.stderr)
+"""
+
+
 def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -47,8 +57,9 @@ def torchrun(*arguments):
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    script = ["--no-python", sys.executable, "-c", RUN_AND_LIST_THREADS]
     return subprocess.run(
-        [sys.executable, *launcher.split(), EXAMPLES / TORCHRUN, *arguments],
+        [sys.executable, *launcher.split(), *script, *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
         capture_output=True,
         text=True,
@@ -63,6 +74,7 @@ def test_a_killed_job_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     resumed, unbroken = map(torchrun, paths)
     for run in (resumed, unbroken):
         assert run.returncode == 0, run.stderr
+        assert "gloo_runloop" not in run.stderr
         assert score(run.stdout) >= 90
     assert "resuming after step 48" in resumed.stdout
     torch.testing.assert_close(*(torch.load(path)["model"] for path in paths), rtol=0, atol=0)
