@@ -70,19 +70,22 @@ def fidelity_kernel(
     for i in range(0, len(x), rows):
         for j in range(i if symmetric else 0, len(y), rows):
             left, right = slice(i, i + rows), slice(j, j + rows)
-            values = block(x[left].to(target), y[right].to(target))
             if symmetric and i == j:
+                values = block(x[left].to(target))
                 values = (values + values.T) / 2
+            else:
+                values = block(x[left].to(target), y[right].to(target))
             result[left, right] = values = values.to(result.dtype)
             if symmetric and i < j:
                 result[right, left] = values.T
     return result
 
 
-def _block_function(
-    primitive: Primitive, encoding: Encoding
-) -> tuple[Callable[[Tensor, Tensor], Tensor], int]:
-    """How to find a block of the matrix, and how many rows it may have on each side."""
+def _block_function(primitive: Primitive, encoding: Encoding) -> tuple[Callable[..., Tensor], int]:
+    """How to find a block of the matrix, and how many rows it may have on each side.
+
+    The function takes the rows of both sides, or on the diagonal those that the sides share.
+    """
     states = partial(encode, method=encoding.method, engine=encoding.engine, validate=False)
     match primitive:
         case OneHot():
@@ -99,22 +102,26 @@ def _block_function(
     return partial(_overlaps, states), min(max(_BLOCK_AMPLITUDES >> n, 1), _BLOCK_ROWS)
 
 
-def _equal_rows(x: Tensor, y: Tensor) -> Tensor:
-    return (torch.cdist(x.double(), y.double(), p=0) == 0).double()
+def _equal_rows(*sides: Tensor) -> Tensor:
+    return (torch.cdist(sides[0].double(), sides[-1].double(), p=0) == 0).double()
 
 
-def _by_groups(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+def _by_groups(states: Callable[[Tensor], Tensor], *sides: Tensor) -> Tensor:
     """The overlap of two product states is the product of their parts' overlaps."""
-    return reduce(
-        torch.mul, map(partial(_overlaps, states), x.split(_GROUP, 1), y.split(_GROUP, 1))
-    )
+    groups = (rows.split(_GROUP, 1) for rows in sides)
+    return reduce(torch.mul, map(partial(_overlaps, states), *groups))
 
 
-def _overlaps(states: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    # In complex128, since long float32 sums drift, and TF32 would shorten them further.
-    pieces = zip(*(states(rows).split(_BLOCK_AMPLITUDES, 1) for rows in (x, y)), strict=True)
-    inner = reduce(torch.add, (a.cdouble() @ b.cdouble().mH for a, b in pieces))
+def _overlaps(states: Callable[[Tensor], Tensor], *sides: Tensor) -> Tensor:
+    pieces = (states(rows).split(_BLOCK_AMPLITUDES, 1) for rows in sides)
+    inner = reduce(torch.add, map(_inner, *pieces))
     return inner.real.square() + inner.imag.square()
+
+
+def _inner(*sides: Tensor) -> Tensor:
+    # In complex128, since long float32 sums drift, and TF32 would shorten them further.
+    wide = [states.to(torch.complex128) for states in sides]
+    return wide[0] @ wide[-1].mH
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """`fidelity_kernel` against the formulas and Qiskit, and as an SVM's kernel."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +28,13 @@ def test_blocks_match_the_formula(method, dtype, atol, amplitudes, monkeypatch):
     np.testing.assert_allclose(across, abs(a @ b.conj().T) ** 2, rtol=0, atol=atol)
     np.testing.assert_allclose(within, abs(a @ a.conj().T) ** 2, rtol=0, atol=atol)
     assert torch.equal(within, within.T)
+
+
+@pytest.mark.parametrize("method", ["amplitude", "angle", "iqp"])
+def test_a_block_on_the_diagonal_is_encoded_once(method):
+    with mock.patch.object(fidelity, "encode", wraps=fidelity.encode) as encode:
+        fidelity_kernel(features(method, 3, 33), method=method, num_qubits=3)
+    assert [len(call.args[0]) for call in encode.call_args_list] == [33]
 
 
 @pytest.mark.parametrize(
