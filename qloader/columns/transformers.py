@@ -10,6 +10,7 @@ from torch import Tensor
 from qloader.columns.choice import Columns
 from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, RowError
+from qloader.primitives.checks import not_finite
 from qloader.profiling import label
 
 
@@ -64,11 +65,7 @@ def _checked(name: Hashable, part: np.ndarray) -> np.ndarray:
     part = part.astype(np.float64)
     if not (finite := np.isfinite(part)).all():
         row, feature = map(int, np.argwhere(~finite)[0])
-        is_nan = np.isnan(part[row, feature])
-        problem = (
-            "NaN. Clean the row or pass fill_null=0.0" if is_nan else "infinite. Clean the row"
-        )
-        raise RowError(row, f"feature {feature} is {problem}.", column=name)
+        raise RowError(row, not_finite(feature, part[row, feature]), column=name)
     return part
 
 

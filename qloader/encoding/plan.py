@@ -12,7 +12,7 @@ from qloader.encoding.rows import to_device
 from qloader.engines import ENGINES, Writer, choose_engine
 from qloader.errors import InputError, require_one_of, whole_number
 from qloader.primitives import Primitive
-from qloader.primitives.checks import check_rows
+from qloader.primitives.checks import check_each_row, check_rows
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Plan:
         """Encode `(rows, width)` features on the current stream. Only `validate` waits for it."""
         # An engine notices a bad value as it passes; finding and naming it is the slow path.
         if x.shape[0] and self.write(x, states, validate):
-            self.check(x)
+            check_each_row(self.primitive, x)
 
     def run(self, x: Tensor, validate: bool = False) -> Tensor:
         """Encode features from any device. A batch too large is refused before they are moved."""

@@ -1,5 +1,7 @@
 """Find the first row that cannot be encoded, and say why."""
 
+from math import isnan
+
 import torch
 from torch import Tensor
 
@@ -11,18 +13,29 @@ LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one l
 
 def check_rows(primitive: Primitive, x: Tensor) -> None:
     """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
+    if not (isinstance(primitive, Product | QuadraticPhase) and are_angles(primitive, x.detach())):
+        check_each_row(primitive, x)
+
+
+def check_each_row(primitive: Primitive, x: Tensor) -> None:
+    """`check_rows` without its quick test, for rows that are under suspicion already."""
     x = x.detach() if x.is_floating_point() else x.double()
-    is_angle = isinstance(primitive, Product | QuadraticPhase)
-    if is_angle and are_angles(primitive, x):
-        return
     if isinstance(primitive, OneHot):
         good = _is_digit(x, primitive.base).all(1)
     else:
         peak = torch.maximum(-x.amin(1), x.amax(1)).double()  # all three pass NaN on
+        is_angle = isinstance(primitive, Product | QuadraticPhase)
         good = peak < _largest_feature(primitive) if is_angle else peak.isfinite() & (peak != 0)
     if not good.all():
         row = int(good.byte().argmin())
         raise _explain(primitive, row, x[row])
+
+
+def not_finite(feature: int, value: float) -> str:
+    """What is wrong with a feature that is NaN or infinite, and what to do."""
+    if isnan(value):
+        return f"feature {feature} is NaN. Clean the row, or pass fill_null=0.0 when loading."
+    return f"feature {feature} is infinite. Clean the row."
 
 
 def _is_digit(x: Tensor, base: int) -> Tensor:
@@ -34,9 +47,7 @@ def _is_digit(x: Tensor, base: int) -> Tensor:
 def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
     if not values.isfinite().all():
         feature = int(values.isfinite().byte().argmin())
-        what = "NaN" if values[feature].isnan() else "infinite"
-        fill = ", or pass fill_null=0.0 when loading" if what == "NaN" else ""
-        return RowError(row, f"feature {feature} is {what}. Clean the row{fill}.", feature)
+        return RowError(row, not_finite(feature, float(values[feature])), feature)
     if isinstance(primitive, OneHot):
         feature = int(_is_digit(values, primitive.base).byte().argmin())
         value = f"{float(values[feature]):.17g}"
