@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from itertools import product
 
 import datasets
@@ -150,6 +150,35 @@ def test_a_batch_has_the_form_of_the_samples(workers):
         [batch] = loader
         assert list(batch) == ["state", "text"] and batch["text"] == list("abcd")
         assert_states(batch["state"], expected)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(np.array([0.1, 0.2]), 0), [np.array([0.3, 0.4]), 1]],
+        [{"x": [0.1, 0.2], "id": 0}, {"id": 1, "x": [0.3, 0.4]}],
+        [{"x": [0.1, 0.2], "id": 0}, OrderedDict(x=[0.3, 0.4], id=1)],
+    ],
+)
+def test_samples_may_differ_in_type_and_in_their_columns_order(rows):
+    batch = QuantumCollator("angle")(rows)
+    states, ids = batch.values() if isinstance(batch, dict) else batch
+    assert_states(states, formula([[0.1, 0.2], [0.3, 0.4]], "angle", 2))
+    assert ids.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "names"),
+    [
+        ({"x": [1], "id": 0}, {"x": [1], "key": 0}, "'x', 'key'"),
+        ({"x": [1]}, {"x": [1], "id": 0}, "'x', 'id'"),
+        (([1], 0), ([1], 0, 0), "0, 1, 2"),
+        (([1], 0), np.ones(2), "0"),
+    ],
+)
+def test_a_sample_with_other_columns_is_named(usual, odd, names):
+    with pytest.raises(ValueError, match=rf"row 2: its columns are \[{names}\] where"):
+        QuantumCollator("angle")([usual, usual, odd])
 
 
 def test_wide_rows_arrive_intact():

@@ -119,13 +119,15 @@ def collate(samples: Sequence[Any]) -> Any:
     if not any(map(_is_record, samples[:1])):
         return list(samples)
     first = samples[0]
-    rows = [_fields(sample) for sample in samples]
-    for index, row in enumerate(rows):
-        if row.keys() != rows[0].keys():
-            raise RowError(
-                index, f"its columns are {list(row)} where the first row has {list(rows[0])}."
-            )
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    names = _fields(first).keys()
+    if not _are_alike(samples):
+        samples = [_fields(sample) for sample in samples]
+        for index, row in enumerate(samples):
+            if row.keys() != names:
+                raise RowError(
+                    index, f"its columns are {list(row)} where the first row has {list(names)}."
+                )
+    columns = {name: [sample[name] for sample in samples] for name in names}
     return in_form(form_of(first) or tuple, columns)
 
 
@@ -153,6 +155,16 @@ def _is_record(sample: Any) -> bool:
         all(isinstance(item, Number) or getattr(item, "ndim", None) == 0 for item in present)
         or all(isinstance(item, list) for item in present)
     )
+
+
+def _are_alike(records: Sequence[Any]) -> bool:
+    """Whether all have one type and the same columns, at a fraction of the cost of `_fields`."""
+    if len(set(map(type, records))) > 1:
+        return False
+    if isinstance(records[0], Mapping):
+        names = records[0].keys()
+        return all(record.keys() == names for record in records)
+    return len(set(map(len, records))) == 1
 
 
 def _fields(sample: Any) -> Mapping[Hashable, Any]:
