@@ -19,7 +19,18 @@ from typing import Any
 
 import qumat_qdp
 import torch
-from measure import DEVICE, ON_GPU, Result, at_least, at_most, median_us, medians_us, parser, report
+from measure import (
+    DEVICE,
+    ON_GPU,
+    Result,
+    at_least,
+    at_most,
+    full_width,
+    median_us,
+    medians_us,
+    parser,
+    report,
+)
 from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
 
@@ -36,8 +47,7 @@ triton_amd._is_rocm_runtime = lambda: True  # its Triton backend runs on NVIDIA 
 def features(method: Any, n: int, rows: int, width: int | None = None) -> Tensor:
     if method == "basis":
         return torch.randint(2**n, (rows, 1), device=DEVICE)
-    width = width or {"amplitude": 2**n, "iqp": n * (n + 1) // 2}.get(method, n)
-    x = torch.rand(rows, width, device=DEVICE)
+    x = torch.rand(rows, width or full_width(method, n), device=DEVICE)
     return x.round() if isinstance(method, presets.BasisEmbedding) else x * 6 - 3
 
 

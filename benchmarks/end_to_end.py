@@ -37,7 +37,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from measure import DEVICE, ON_GPU, Result, at_least, parser, report, seconds
+from measure import DEVICE, ON_GPU, Result, at_least, full_width, parser, report, seconds
 from torch import Tensor, nn
 
 from qloader import QuantumDataLoader, presets
@@ -73,7 +73,7 @@ class Job:
 
     @property
     def width(self) -> int:
-        return {"amplitude": 2**self.n, "iqp": self.n * (self.n + 1) // 2}.get(self.method, self.n)
+        return full_width(self.method, self.n)
 
     @property
     def steps(self) -> int:

@@ -13,7 +13,7 @@ from itertools import product
 
 import numpy as np
 import torch
-from measure import DEVICE, ON_GPU, Result, at_least, median_us, parser, report, seconds
+from measure import DEVICE, ON_GPU, Result, at_least, full_width, median_us, parser, report, seconds
 from torch import Tensor
 
 from qloader import encode, fidelity_kernel, presets
@@ -22,8 +22,7 @@ METHODS = ["amplitude", "angle", "phase", "iqp-z", "iqp"]
 
 
 def features(method: object, n: int, rows: int) -> Tensor:
-    width = {"amplitude": 2**n, "iqp": n * (n + 1) // 2}.get(method, n)
-    return torch.rand(rows, width, device=DEVICE)
+    return torch.rand(rows, full_width(method, n), device=DEVICE)
 
 
 def entangling() -> Iterator[Result]:
