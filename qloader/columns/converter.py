@@ -85,6 +85,12 @@ class Converter:
         """The size of a row while it is converted, which a transformer may shrink."""
         return max(self.row_bytes, _bytes(self.features.values()))
 
+    @property
+    def decodes_images(self) -> bool:
+        """Whether a row takes far longer to convert than to copy."""
+        readers = (*self.features.values(), *self.kept.values())
+        return any(isinstance(reader, Pixels | Pictures) for reader in readers)
+
     def sizes(self) -> dict[Hashable, int]:
         """How many values a row has in each column of numbers."""
         readers = (self.features | self.kept).items()

@@ -28,7 +28,7 @@ _SHARES, _SPANS, _ROWS = range(3)  # the independent uses of the seed
 
 @dataclass(frozen=True)
 class Spans:
-    """Runs of consecutive rows, each within one part of a table, in reading order."""
+    """Runs of consecutive rows of a table, in reading order."""
 
     part: np.ndarray
     start: np.ndarray  # the first row, counted within the part
@@ -62,8 +62,23 @@ class Spans:
 
     def source_rows(self, table: Table, positions: np.ndarray) -> np.ndarray:
         """The rows at these positions, counted over the whole table."""
-        shift = _starts(table.part_rows)[self.part] + self.start - self.positions
+        shift = self._first_rows(table) - self.positions
         return positions + shift[np.searchsorted(self.positions, positions, side="right") - 1]
+
+    def in_source_order(self, table: Table) -> "Spans":
+        return self[np.argsort(self._first_rows(table))]
+
+    def joined(self, table: Table) -> "Spans":
+        """The same positions in fewer spans: small neighbours become one, even across parts."""
+        shift, stretch = (
+            self._first_rows(table) - self.positions,
+            self.positions // table.quick_rows,
+        )
+        firsts = np.flatnonzero(np.diff(shift, prepend=0) | np.diff(stretch, prepend=-1))
+        return Spans(self.part[firsts], self.start[firsts], np.add.reduceat(self.rows, firsts))
+
+    def _first_rows(self, table: Table) -> np.ndarray:
+        return _starts(table.part_rows)[self.part] + self.start
 
 
 @dataclass(frozen=True)
@@ -139,7 +154,7 @@ class Order:
         return batches * self.batch_size
 
     def spans(self, table: Table, epoch: int) -> Spans:
-        """This rank's share in reading order. The epoch changes the order, but never the rows."""
+        """This rank's share, well mixed. The epoch changes the order, but never the rows."""
         total = total_rows(table)
         spans = self._cut(table, total)
         if self.shuffle:
@@ -149,6 +164,11 @@ class Order:
         if self.shuffle and not self.fits(table):
             spans = spans[self._permutation(len(spans), _SPANS, self.rank, epoch)]
         return spans
+
+    def reads(self, table: Table, epoch: int) -> Spans:
+        """The share as it is read. One that is shuffled whole need not be mixed on the way in."""
+        spans = self.spans(table, epoch)
+        return (spans.in_source_order(table) if self.fits(table) else spans).joined(table)
 
     def permutation(self, epoch: int, window: int, rows: int) -> np.ndarray:
         """The shuffled order of the rows in a window."""

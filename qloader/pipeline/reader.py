@@ -158,7 +158,7 @@ class Reader:
     ) -> Iterator[_Cut]:
         total = total_rows(table)
         rows = len(order.share(total))
-        spans = order.spans(table, epoch)
+        spans = order.reads(table, epoch)
         window = order.window_rows(table.row_bytes, rows)
         grid = _Grid(order.batch_size, _stage_batches(table, order), window, not table.stable)
 

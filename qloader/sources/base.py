@@ -53,10 +53,14 @@ class Table(Source):
     decoder_bytes: int = 0  # what one `read` may hold besides its blocks, which limits threads
     resident: bool = False  # whether rows come from `find`, as a copy in a buffer gains nothing
     rounds_by_block: bool = False  # whether a row's last bits depend on where its block starts
+    quick_rows: int = 1  # so many consecutive rows are not worth dividing among threads
 
     @abstractmethod
     def read(self, part: int, start: int, stop: int) -> Iterator[Block]:
-        """Yield rows `start` to `stop` of a part, in blocks of a few MiB. Errors come located."""
+        """Yield rows `start` to `stop` of a part, in blocks of a few MiB. Errors come located.
+
+        Where `quick_rows` is above 1, the rows may go on into the parts that follow.
+        """
 
     def find(self, rows: np.ndarray) -> tuple[Block, np.ndarray]:
         """Return a block that holds these rows of a `resident` table, and their places in it."""

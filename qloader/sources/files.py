@@ -57,6 +57,7 @@ class FileStore(Store):
     def __init__(self, file: File, store: Store, partition: dict[str, Any], budget: int) -> None:
         self._file, self._store, self.digest_bytes = file, store, budget
         self.file, self.rows, self.groups = file.name, store.rows, store.groups
+        self.waits = not file.is_local and isinstance(store, ParquetStore)  # others are fetched
         is_arrow = isinstance(store.layout, pa.Table)
         self._partition = {
             name: value

@@ -1,7 +1,9 @@
 """Parquet files."""
 
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -12,9 +14,15 @@ import pyarrow.parquet as pq
 from qloader.columns import values
 from qloader.columns.arrays import row_shape
 from qloader.errors import InputError
-from qloader.sources.converted import BLOCK_BYTES
+from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.paths import File
 from qloader.sources.stores import Store
+
+_PROBE_VALUES = 2**16
+
+# Opening a reader hands the GIL over more often than reading a row group does. So a thread keeps
+# the last one that it used, until it moves to another file or ends.
+_spare = threading.local()
 
 
 class ParquetStore(Store):
@@ -43,22 +51,10 @@ class ParquetStore(Store):
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         first = bisect_right(self._starts, start) - 1
         groups = range(first, bisect_left(self._starts, stop))
-        leaves = [leaf for name in names for leaf in self._leaves.get(name, ())]
+        leaves = self._leaves_of(names)
         step = min(step, self._most_rows(groups, leaves))
-        # Each column gets a buffer, and a request to a server is worth more bytes.
-        buffer_bytes = min(2**20, 2**24 // max(1, len(leaves))) * (1 if self._file.is_local else 4)
         row = self._starts[first]
-        with self._file.open() as handle:
-            reader = pq.ParquetReader()
-            # Memory is bounded only with a buffer and without pre-buffering.
-            reader.open(
-                handle,
-                metadata=self._footer,
-                buffer_size=buffer_bytes,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=True,
-            )
+        with self._reader(len(leaves)) as reader:
             for batch in reader.iter_batches(step, groups, leaves, use_threads=False):
                 if row + len(batch) > start:
                     skip = max(0, start - row)
@@ -73,7 +69,12 @@ class ParquetStore(Store):
             first = next(self.read(0, 1, names[:1], 1)).column(0)
             if (shape := row_shape(first)) is not None:
                 self.check_sizes({names[0]: prod(shape)})
-        return super().head(names)
+        leaves = self._leaves_of(names)
+        if {self._nested[leaf] for leaf in self._nested.keys() & leaves} != {names[0]}:
+            return super().head(names)
+        # No other column can be ragged, so a wide feature need not be decoded many times over.
+        rows = _PROBE_VALUES // self._width(leaves[0], range(1))
+        return self.read(0, self.rows, names, min(max(rows, 1), PROBE_ROWS))
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         for name, size in sizes.items():
@@ -93,6 +94,35 @@ class ParquetStore(Store):
                     return group, chunk.num_values
         return None
 
+    @contextmanager
+    def _reader(self, columns: int) -> Iterator[pq.ParquetReader]:
+        """Lend this thread a reader that nothing else is using."""
+        use, handle, reader = vars(_spare).pop("reader", (None, None, None))
+        if use == (self, columns):
+            self._file.check_unchanged()
+        else:
+            handle, reader = self._file.open(), pq.ParquetReader()
+            # What passes through a column's buffer is copied twice, but a request costs far more.
+            most, in_all = (2**16, 2**24) if self._file.is_local else (2**22, 2**26)
+            # Memory is bounded only with a buffer and without pre-buffering.
+            reader.open(
+                handle,
+                metadata=self._footer,
+                buffer_size=min(most, in_all // max(1, columns)),
+                pre_buffer=False,
+                page_checksum_verification=True,
+                arrow_extensions_enabled=True,
+            )
+        try:
+            yield reader
+        except BaseException:
+            handle.close()
+            raise
+        _spare.reader = (self, columns), handle, reader
+
+    def _leaves_of(self, names: list[Hashable]) -> list[int]:
+        return [leaf for name in names for leaf in self._leaves.get(name, ())]
+
     def _chunks(self, leaf: int) -> Iterator[Any]:
         return (self._footer.row_group(group).column(leaf) for group in range(len(self.groups)))
 
@@ -108,7 +138,11 @@ class ParquetStore(Store):
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""
         widest = 1
         for leaf in self._nested.keys() & leaves:
-            for footer in map(self._footer.row_group, groups):
-                widest = max(widest, footer.column(leaf).num_values // max(1, footer.num_rows))
+            widest = max(widest, self._width(leaf, groups))
             values.check_width(widest, f"A row of column {self._nested[leaf]!r}")
         return max(1, BLOCK_BYTES // widest)
+
+    def _width(self, leaf: int, groups: range) -> int:
+        """The values in an average row of the group that has the widest."""
+        footers = map(self._footer.row_group, groups)
+        return max([1, *(f.column(leaf).num_values // max(1, f.num_rows) for f in footers)])

@@ -60,9 +60,13 @@ class File:
         """Open the file for one thread to read."""
         if not self.is_local:
             return pa.PythonFile(RangeReader(self.filesystem, self.path, self.size), mode="r")
-        if os.path.getsize(self.path) != self.size:
-            raise InputError(f"{self.name}: the file has changed since the loader was made.")
+        self.check_unchanged()
         return pa.OSFile(self.path)
+
+    def check_unchanged(self) -> None:
+        """Refuse a local file whose size is no longer the one that it was found with."""
+        if self.is_local and os.path.getsize(self.path) != self.size:
+            raise InputError(f"{self.name}: the file has changed since the loader was made.")
 
     @contextmanager
     def on_disk(self) -> Iterator[str]:

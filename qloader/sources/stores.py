@@ -22,6 +22,7 @@ from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest
 
 _SAMPLES = 16  # places in a store that its digest looks at
 _FEWEST_MERGED_PARTS = 256
+_QUICK_BYTES = 2**21  # decode in about a millisecond, which is what threads take to share a read
 
 
 class Store(ABC):
@@ -32,6 +33,7 @@ class Store(ABC):
     file: str | None = None
     groups: Sequence[int] | None = None  # rows in each unit that is decoded from its start
     stable: bool = True  # as `Table.stable`
+    waits: bool = False  # whether a read waits for a server
     digest_bytes: int = 2**25  # how much `digest` may read, which takes some tens of milliseconds
     footer_bytes: int = 0  # at a file's end, where its statistics tell of every row
 
@@ -99,22 +101,19 @@ class StoreTable(Converted, Table):
         super().__init__(name, converter, repeats=self.stable)
         held = (store.held_bytes(converter.names, self.working_bytes) for store in self._stores)
         self.decoder_bytes = max(held)
+        waits = any(store.waits for store in self._stores)
+        if self.stable and not waits and not converter.decodes_images:
+            self.quick_rows = max(1, _QUICK_BYTES // self.working_bytes)
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
     def read(self, part: int, start: int, stop: int) -> Iterator[Block]:
-        if start >= stop:
-            return
-        store, row = self._find(int(self._part_starts[part] + start))
-        end = row + int(stop - start)
-        batches = filter(row_count, store.read(row, end, self.converter.names, self.step))
-        while row < end:
-            with located(store.file, row):
-                if (batch := next(batches, None)) is None:
-                    raise InputError(f"The data ends at row {row} of {store.rows}.")
-                block = self.converter.block(batch)
-            row += len(block)
-            yield block
+        start, stop = (int(self._part_starts[part] + row) for row in (start, stop))
+        while start < stop:
+            store, row = self._find(start)
+            rows = min(stop - start, store.rows - row)
+            yield from self._blocks(store, row, row + rows)
+            start += rows
 
     def locate(self, error: RowError) -> None:
         store, error.row = self._find(error.row)
@@ -131,6 +130,18 @@ class StoreTable(Converted, Table):
         with ThreadPoolExecutor(16) as pool:  # files may be remote
             digests = list(pool.map(lambda store: store.digest(names, size), stores))
         return sha256(b"".join(digests)).hexdigest()[:16]
+
+    def _blocks(self, store: Store, row: int, stop: int) -> Iterator[Block]:
+        batches = filter(row_count, store.read(row, stop, self.converter.names, self.step))
+        while True:
+            with located(store.file, row):
+                if (batch := next(batches, None)) is None:
+                    if row < stop:
+                        raise InputError(f"The data ends at row {row} of {store.rows}.")
+                    return
+                block = self.converter.block(batch)
+            row += len(block)
+            yield block
 
     def _head(self, names: list[Hashable]) -> Iterator[Any]:
         for store in self._stores:

@@ -1,0 +1,114 @@
+"""How a pass turns into reads: few of them, no larger than needed, and with nothing left open."""
+
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from fake_sources import NumberedTable, features_of, flat, ids_of
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from reading import blocks, image_bytes, write
+
+from qloader import QloaderError, QuantumDataLoader
+from qloader.columns.choice import Columns
+from qloader.columns.converter import Converter
+from qloader.pipeline.order import Order
+from qloader.sources import open_source
+from qloader.sources.parquet import ParquetStore
+from qloader.sources.paths import File
+
+
+def numbered(path, ids, **options):
+    return write(path, {"x": list(features_of(ids)), "id": ids}, **options)
+
+
+def spy(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+@given(
+    parts=st.lists(st.integers(0, 60), min_size=1, max_size=12),
+    quick_rows=st.integers(1, 200),
+    buffer_bytes=st.sampled_from([500, 2**20]),
+    seeks=st.booleans(),
+    shuffle=st.booleans(),
+)
+def test_reads_hold_the_share_however_they_are_joined(
+    parts, quick_rows, buffer_bytes, seeks, shuffle
+):
+    table = NumberedTable(parts, seeks=seeks)
+    table.quick_rows = quick_rows
+    for rank in range(2):
+        order = replace(
+            Order(4, shuffle=shuffle, world_size=2, buffer_bytes=buffer_bytes), rank=rank
+        )
+        spans, reads = order.spans(table, 1), order.reads(table, 1)
+        expected = spans.source_rows(table, np.arange(spans.rows.sum())).tolist()
+        found = [row for read in reads for block in table.read(*read) for row in block.kept["id"]]
+        assert found == (sorted(expected) if order.fits(table) else expected)
+        assert reads.rows.max(initial=0) < quick_rows + spans.rows.max(initial=0)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_small_file_of_many_groups_takes_one_read(tmp_path, shuffle):
+    path = numbered(tmp_path / "a", np.arange(1000), row_group_size=8)
+    loader = QuantumDataLoader(path, "angle", shuffle=shuffle)
+    with spy(ParquetStore, "read") as read:
+        assert sorted(flat(ids_of(loader))) == list(range(1000))
+    assert read.call_count == 1
+
+
+def test_a_read_that_crosses_files_names_the_right_one(tmp_path):
+    numbered(tmp_path / "a", np.arange(10))
+    write(tmp_path / "b", {"x": [[1.0, 2.0], [1.0, 2.0], [3.0]], "id": [10, 11, 12]})
+    with pytest.raises(QloaderError) as caught:
+        list(QuantumDataLoader(tmp_path, "angle"))
+    assert (Path(caught.value.file).name, caught.value.row) == ("b", 2)
+
+
+def test_slow_rows_are_still_shared_among_threads():
+    picture = {"bytes": image_bytes(Image.new("L", (2, 2), 9)), "path": None}
+    assert open_source(pa.table({"x": [picture]}), Columns()).quick_rows == 1
+    assert open_source(pa.table({"x": [[9] * 4]}), Columns()).quick_rows > 1000
+
+
+def test_a_thread_opens_a_file_once_and_still_sees_it_change(tmp_path):
+    path = numbered(tmp_path / "a", np.arange(100), row_group_size=10)
+    source = open_source(path, Columns())
+    with spy(File, "open") as opened:
+        assert flat(block.kept["id"] for block in blocks(source)) == list(range(100))
+    assert opened.call_count == 1
+
+    numbered(path, np.arange(100, 300), row_group_size=10)
+    with pytest.raises(QloaderError, match="has changed"):
+        blocks(source)
+
+
+def test_reads_that_take_turns_in_one_thread_do_not_share_a_reader(tmp_path):
+    source = open_source(numbered(tmp_path / "a", np.arange(20), row_group_size=10), Columns())
+    source.step = 2
+    blocks(source)
+    turns = list(zip(source.read(0, 0, 10), source.read(1, 0, 10), strict=True))
+    assert flat(b.kept["id"] for side in zip(*turns, strict=True) for b in side) == list(range(20))
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="lists open files through /proc")
+def test_no_file_stays_open_after_a_pass(tmp_path):
+    for part in range(3):
+        numbered(tmp_path / str(part), np.arange(part * 50, part * 50 + 50), row_group_size=10)
+    loader = QuantumDataLoader(tmp_path, "angle")
+    assert flat(ids_of(loader)) == list(range(150))
+    assert tmp_path not in {link.resolve().parent for link in Path("/proc/self/fd").iterdir()}
+
+
+@pytest.mark.parametrize(("kept", "rows"), [([7] * 40, 1), ([[7]] * 20 + [[7, 8]] * 20, 32)])
+def test_wide_rows_are_probed_sparingly_unless_another_column_may_be_ragged(tmp_path, kept, rows):
+    path = write(tmp_path / "a", {"x": list(np.ones((40, 2**16), np.int8)), "kept": kept})
+    with spy(Converter, "_kept_reader") as probe:
+        loader = QuantumDataLoader(path, "amplitude", features="x")
+    assert len(probe.call_args.args[2]) == rows
+    assert list(next(iter(loader))["kept"]) == kept
