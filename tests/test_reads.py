@@ -4,10 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+import duckdb
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
-from fake_sources import NumberedTable, features_of, flat, ids_of
+from fake_sources import NumberedTable, features_of, flat, ids_of, loader_over
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,6 +18,7 @@ from reading import blocks, image_bytes, write
 from qloader import QloaderError, QuantumDataLoader
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
+from qloader.pipeline.buffer import Ring
 from qloader.pipeline.order import Order
 from qloader.sources import open_source
 from qloader.sources.parquet import ParquetStore
@@ -112,3 +115,40 @@ def test_wide_rows_are_probed_sparingly_unless_another_column_may_be_ragged(tmp_
         loader = QuantumDataLoader(path, "amplitude", features="x")
     assert len(probe.call_args.args[2]) == rows
     assert list(next(iter(loader))["kept"]) == kept
+
+
+@pytest.mark.parametrize("writer", ["pyarrow", "polars", "duckdb"])
+def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, writer):
+    values = np.random.default_rng(0).random(2**22)
+    data, path = pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 64)}), tmp_path / "a"
+    if writer == "pyarrow":
+        write(path, data)
+    elif writer == "polars":
+        pl.from_arrow(data).write_parquet(path)
+    else:
+        duckdb.from_arrow(data).write_parquet(str(path))
+    source = open_source(path, Columns())
+    source.step, before = 64, pa.total_allocated_bytes()
+    peak = max(pa.total_allocated_bytes() for _ in source.read(0, 0, source.part_rows[0]))
+    assert 0.75 < source.decoder_bytes / (peak - before) < 5
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_hungry_decoder_takes_half_of_the_ring_and_changes_no_batch(shuffle):
+    def make(decoder_bytes):
+        table = NumberedTable([10] * 30 + [3])
+        table.decoder_bytes = decoder_bytes
+        return loader_over(table, batch_size=4, shuffle=shuffle, buffer_bytes=48 * table.row_bytes)
+
+    with spy(Ring, "__init__") as made:
+        expected = ids_of(make(0))
+        assert ids_of(make(2**30)) == expected
+    roomy, tight = (call.args[2] for call in made.call_args_list)
+    assert roomy == 2 * tight
+
+    loader = make(2**30)
+    for step, _ in enumerate(loader, 1):
+        if step % 9 == 1:
+            resumed = make(2**30)
+            resumed.load_state_dict(loader.state_dict())
+            assert ids_of(resumed) == expected[step:]

@@ -164,8 +164,9 @@ class Reader:
 
         start = grid.stage_at(min(batch * order.batch_size, rows - 1)).start
         first_needed = grid.window_at(start).start if order.shuffle else start
-        # One window is filled while the other is handed out.
-        ring = Ring(crew, min(2 * window, rows), first_needed, rows)
+        # One window is filled while the other is handed out, unless a decoder needs that memory.
+        decoders = _affordable_decoders(table, order)
+        ring = Ring(crew, min(2 * window if decoders else window, rows), first_needed, rows)
         source_rows = partial(spans.source_rows, table)
         if table.resident:
             ring.adopt(Block(np.empty((0, 0)), {}))  # the ring only counts positions
@@ -176,7 +177,7 @@ class Reader:
         if held := self._held.get(order):
             ring.adopt(held)
         else:
-            _decode(table, spans, first_needed, ring, crew, order.buffer_bytes)
+            _decode(table, spans, first_needed, ring, crew, max(decoders, 1))
 
         try:
             yield from _cut_ring(ring, grid, order, epoch, start, lambda: total, source_rows)
@@ -186,17 +187,23 @@ class Reader:
                 self._held = {order: ring.slots}
 
 
-def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, budget: int) -> None:
-    """Start threads that read the spans into the ring, from position `start`."""
+def _affordable_decoders(table: Table, order: Order) -> int:
+    """How many threads can decode in what the ring leaves of three buffers."""
+    buffers = 2 if order.fits(table) else 1
+    held = table.decoder_bytes * 5 // 4  # with what the allocator has yet to give back
+    each = max(_DECODER_BYTES, held + _BLOCKS_BYTES)
+    return (buffers * order.buffer_bytes + 2 * _DECODER_BYTES) // each
+
+
+def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, most: int) -> None:
+    """Start up to `most` threads that read the spans into the ring, from position `start`."""
     first = start
     if table.rounds_by_block:  # read the whole span, for the blocks that an unbroken pass has
         first = int(spans.positions[spans.positions <= start][-1])
     spans = spans.between(first, int(spans.rows.sum()))
     jobs = zip(first + spans.positions, spans, strict=True)
     lock = threading.Lock()
-    each = max(_DECODER_BYTES, table.decoder_bytes + _BLOCKS_BYTES)
-    affordable = max((budget + 2 * _DECODER_BYTES) // each, 1)
-    threads = min(pa.cpu_count(), _MAX_DECODERS, affordable)
+    threads = min(pa.cpu_count(), _MAX_DECODERS, most)
 
     def next_job() -> tuple[int, tuple[int, int, int]] | None:
         with lock:
@@ -300,7 +307,10 @@ def _cut_ring(
             permutation = order.permutation(epoch, window.start // grid.window, stop - window.start)
             permuted = window
 
-        end = ring.wait(needed.stop + 1)  # one more row tells whether these are the last
+        if (end := ring.stop) is None:
+            end = ring.wait(needed.stop + 1)  # one more row tells whether these are the last
+        else:
+            ring.wait(needed.stop)
         is_last = end <= stage.stop
         stop = min(stage.stop, end)
         sizes = order.batch_sizes(total() if is_last else None, start, stop)

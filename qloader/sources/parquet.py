@@ -19,6 +19,9 @@ from qloader.sources.paths import File
 from qloader.sources.stores import Store
 
 _PROBE_VALUES = 2**16
+# A footer gives no page's size. Most writers stop at about 1 MiB, and these go on.
+_PAGE_BYTES = 5 * 2**18
+_LARGE_PAGE_BYTES = {"DuckDB": 2**27, "fastparquet": 2**31}
 
 # Opening a reader hands the GIL over more often than reading a row group does. So a thread keeps
 # the last one that it used, until it moves to another file or ends.
@@ -39,7 +42,9 @@ class ParquetStore(Store):
             self.layout = pa.Table.from_batches([], reader.schema_arrow)
             paths = reader.column_paths
         count = self._footer.num_row_groups
-        self.groups = [self._footer.row_group(index).num_rows for index in range(count)]
+        groups = list(map(self._footer.row_group, range(count)))
+        self.groups = [group.num_rows for group in groups]
+        self._group_bytes = max((group.total_byte_size for group in groups), default=0)
         self._starts = list(accumulate(self.groups, initial=0))
         self.rows = self._starts[-1]
         self.footer_bytes = self._footer.serialized_size + 8
@@ -131,8 +136,13 @@ class ParquetStore(Store):
         return sum(chunk.total_uncompressed_size for chunk in chunks)
 
     def held_bytes(self, names: list[Hashable], row_bytes: int) -> int:
-        # Each column has a page and a dictionary in hand, of up to about 1 MiB each.
-        return min(2 * 2**20 * len(names), 2 * row_bytes * max(self.groups, default=0))
+        writer = self._footer.created_by or ""
+        sizes = (size for name, size in _LARGE_PAGE_BYTES.items() if writer.startswith(name))
+        pages = len(self._leaves_of(names)) * next(sizes, _PAGE_BYTES)
+        # Beside its page, a column has a dictionary, or the page as it was compressed.
+        # A small column is mostly dictionary, which is held as stored, unpacked and decoded.
+        group = min(self._group_bytes, row_bytes * max(self.groups, default=0))
+        return min(2 * pages, 3 * group)
 
     def _most_rows(self, groups: range, leaves: list[int]) -> int:
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""
