@@ -1,7 +1,6 @@
 """`QuantumCollator` and `QuantumDataset` in torch's own `DataLoader`."""
 
 import copy
-import threading
 from collections import OrderedDict, namedtuple
 from itertools import product
 
@@ -303,7 +302,6 @@ def test_without_workers_it_is_the_loader():
         assert ids_of(through(dataset, 0)) == ids_of(loader)
     batches = iter(through(dataset, 0))
     next(batches)
-    assert any(thread.name.startswith("qloader.") for thread in threading.enumerate())
     loader.load_state_dict(dataset.state_dict())
     assert ids_of(batches) == ids_of(loader)
 

@@ -111,8 +111,9 @@ def test_breaking_a_thousand_times_leaves_nothing_behind(tmp_path):
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_script_exits_cleanly_in_the_middle_of_a_pass(interrupted):
     script = """
-import sys, time
+import signal, sys, time
 from fake_sources import NumberedTable, loader_over
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 table = NumberedTable([10**6] * 1000)
 if sys.argv[1] == "True":  # a source that hangs
     table.on_block = lambda ids: ids[0] == 70 and (print(flush=True), time.sleep(1000))
