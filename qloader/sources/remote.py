@@ -5,22 +5,24 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-_USER = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/|:)[^\s@]*)@")
-_QUERY = re.compile(r"(?:(?<=https://)|(?<=http://))([^\s?#'\"]*)[?#][^\s'\"]*")
-_SIGNATURE = re.compile(r"(://[^\s?'\"]*)\?[^\s='\"/]*=[^\s'\"]*")
+# `Path` leaves a URL one slash, and a Windows drive has one letter.
+_USER = re.compile(r"(\w\w://?)([^/]*|[^/:]*:(?!\d+/|:)[^@]*)@")
+_QUERY = re.compile(r"(https?:/[^?#]*)[?#].*", re.DOTALL)
+_SIGNATURE = re.compile(r"(\w\w:/[^?]*)\?[^=/]*=.*", re.DOTALL)
+_URL_IN_TEXT = re.compile(r"\w+://[^\s'\"]*")
 
 
-def redact(text: str) -> str:
-    """Remove the user, password and query from every URL in `text`."""
-    return _SIGNATURE.sub(r"\1", _QUERY.sub(r"\1", _USER.sub("", text)))
+def redact(url: str) -> str:
+    """Remove a URL's user, password and query."""
+    return _SIGNATURE.sub(r"\1", _QUERY.sub(r"\1", _USER.sub(r"\1", url)))
 
 
 def scrub(text: str, url: str) -> str:
     """Redact a library's message about `url`, which may quote a secret on its own."""
-    secrets = [part for user in _USER.findall(url) for part in user[:-1].split(":")]
-    if "://" in url:
+    secrets = [part for _, user in _USER.findall(url) for part in user.split(":")]
+    if ":/" in url:
         secrets += [pair.partition("=")[2] or pair for pair in url.partition("?")[2].split("&")]
-    text = redact(text)
+    text = _URL_IN_TEXT.sub(lambda found: redact(found[0]), text.replace(url, redact(url)))
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
         if len(secret) > 3:
             text = text.replace(secret, "***")
