@@ -269,6 +269,7 @@ class QuantumDataLoader:
             checkpoint.load(self._loaded, order, self._source)
         count = self._reader.batch_count(order)
         self._reader.warn_if_unmixed(order)
+        self._reader.warn_if_uneven(order)
         lanes = lanes_for(self._encoding.default_device())
         run.epoch, run.batch = start
         run.own_order = self._source.own_order()

@@ -189,6 +189,7 @@ def test_a_stream_has_a_length_only_if_it_tells_one():
         list(loader_over(NumberedStream(100, length=200)))
 
 
+@pytest.mark.filterwarnings("ignore:.*is already split")
 def test_a_split_stream_is_not_split_again():
     loader = loader_over(NumberedStream(100, already_split=True), rank=1, world_size=4)
     assert flat(ids_of(loader)) == list(range(100))

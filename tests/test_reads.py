@@ -1,5 +1,6 @@
 """How a pass turns into reads: few of them, no larger than needed, and with nothing left open."""
 
+import gc
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -9,13 +10,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
-from fake_sources import NumberedTable, features_of, flat, ids_of, loader_over
+from fake_sources import NumberedStream, NumberedTable, features_of, flat, ids_of, loader_over
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from reading import blocks, image_bytes, write
 
 from qloader import QloaderError, QuantumDataLoader
+from qloader.columns import batches
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
 from qloader.pipeline.buffer import Ring
@@ -128,6 +130,7 @@ def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, write
     else:
         duckdb.from_arrow(data).write_parquet(str(path))
     source = open_source(path, Columns())
+    gc.collect()  # or what earlier tests left could be freed along the way
     source.step, before = 64, pa.total_allocated_bytes()
     peak = max(pa.total_allocated_bytes() for _ in source.read(0, 0, source.part_rows[0]))
     assert 0.75 < source.decoder_bytes / (peak - before) < 5
@@ -152,3 +155,29 @@ def test_a_hungry_decoder_takes_half_of_the_ring_and_changes_no_batch(shuffle):
             resumed = make(2**30)
             resumed.load_state_dict(loader.state_dict())
             assert ids_of(resumed) == expected[step:]
+
+
+@pytest.mark.parametrize("buffer_bytes", [2**16, 2**45])
+def test_a_streams_buffer_grows_with_its_rows(buffer_bytes):
+    loader = loader_over(NumberedStream(9000), shuffle=True, buffer_bytes=buffer_bytes)
+    assert sorted(flat(ids_of(loader))) == list(range(9000))
+
+
+def test_a_mapped_file_that_shrinks_is_an_error_and_one_that_is_removed_is_not(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.ones((50_000, 2)))
+    loader = QuantumDataLoader(path, "angle")
+    np.save(path, np.ones((3, 2)))
+    with pytest.raises(QloaderError, match="has changed"):
+        list(loader)
+
+    loader = QuantumDataLoader(path, "angle")
+    path.unlink()
+    assert [len(states) for states in loader] == [3]
+
+
+def test_opening_many_columns_does_not_list_them_once_for_each(tmp_path):
+    names = [f"c{index}" for index in range(200)]
+    path = write(tmp_path / "a", dict.fromkeys(names, (1.0,)))
+    with spy(batches, "column_names") as listed:
+        assert open_source(path, Columns(names)).width == 200
+    assert listed.call_count < 10

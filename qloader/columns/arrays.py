@@ -157,7 +157,7 @@ class Numbers:
 
     def _cast(self, array: np.ndarray) -> np.ndarray:
         if array.dtype == self.dtype:
-            return array
+            return array.view(self.dtype)
         if self.is_feature and np.can_cast(np.dtype(number_type(array)), self.dtype):
             return array.astype(self.dtype)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -225,6 +225,8 @@ def _plain(values: pa.Array) -> pa.Array:
     if isinstance(values, pa.DictionaryArray):
         dictionary = values.dictionary
         if dictionary.type == pa.string_view():  # Polars' categories; Arrow cannot `take` views
+            if len(dictionary) > 16 * len(values):  # it has the whole column's categories
+                return pa.array(values.to_pylist(), pa.large_string())
             dictionary = dictionary.cast(pa.large_string())
         return _plain(dictionary.take(values.indices))
     if isinstance(values, pa.RunEndEncodedArray):

@@ -26,7 +26,7 @@ from qloader.columns.values import (
     kind_of,
     leaf_type,
     number_type,
-    to_host,
+    on_host,
     weigh,
 )
 from qloader.errors import InputError, RowError, suggest
@@ -151,7 +151,7 @@ class Converter:
             for name in self._feature_names:
                 if name not in self.features:
                     with self._blaming(name), renumbered(row.__add__):
-                        reader = self._feature_reader(name, batch, as_values(columns[name]))
+                        reader = self._feature_reader(name, batch, columns[name])
                     self.features |= {} if reader is None else {name: reader}
             if self.features.keys() == set(self._feature_names):
                 break
@@ -172,13 +172,14 @@ class Converter:
             features = self.block(first).features
             self.width, self._feature_bytes = features.shape[1], features.nbytes
 
-    def _feature_reader(self, name: Hashable, batch: Any, values: Values) -> Reader | None:
+    def _feature_reader(self, name: Hashable, batch: Any, column: Any) -> Reader | None:
+        values = as_values(column)
         fill, dtype = self.columns.fill_null, number_type(values)
         reader: Numbers | Pixels | None
         if kind_of(values) is Kind.IMAGE or holds_bytes(values):
             reader = Pixels.like_first(values, declared_mode(batch, name))
         elif dtype is not None and dtype.kind != "c":
-            if self.columns.device_transform is None and _are_python_numbers(batch, name, values):
+            if self.columns.device_transform is None and _are_python_numbers(column, values):
                 dtype = np.dtype(np.float64)  # later rows may have fractions
             shape = row_shape(values)
             reader = None if shape is None else Numbers(shape, dtype, is_feature=True)
@@ -245,7 +246,7 @@ class Converter:
         return Numbers((self.width,), dtype, True, self.columns.fill_null).read(features)
 
     def _transform(self, parts: list[Column]) -> np.ndarray:
-        host = [to_host(part) if isinstance(part, Tensor) else part for part in parts]
+        host = list(map(on_host, parts))
         return apply_transformer(self.columns, list(map(self._label, self._feature_names)), host)
 
     def _column_at(self, feature: int) -> Hashable:
@@ -264,9 +265,9 @@ class Converter:
             raise
 
 
-def _are_python_numbers(batch: Any, name: Hashable, values: Values) -> bool:
+def _are_python_numbers(column: Any, values: Values) -> bool:
     """Whether a column's type was only inferred from the values that this batch has."""
-    return isinstance(values, pa.Array) and isinstance(columns_of(batch)[name], list)
+    return isinstance(values, pa.Array) and isinstance(column, list)
 
 
 def _uniform_numbers(values: Values) -> Numbers | None:

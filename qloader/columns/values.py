@@ -16,6 +16,8 @@ Values: TypeAlias = pa.Array | np.ndarray | Tensor
 
 MAX_WIDTH = 2**26
 
+_IMMUTABLE = {str, bytes, int, float, bool, type(None)}
+
 
 class Kind(Enum):
     """What a row of a column holds."""
@@ -53,6 +55,11 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def on_host(column: np.ndarray | Tensor) -> np.ndarray:
+    """Return a block's column as a NumPy array."""
+    return to_host(column) if isinstance(column, Tensor) else column
+
+
 def _from_list(rows: list[Any]) -> Values:
     first = first_present(rows)
     try:
@@ -74,6 +81,26 @@ def _from_list(rows: list[Any]) -> Values:
 def as_objects(rows: Any) -> np.ndarray:
     """Return one object for each row, where `np.array` would look inside them."""
     return np.fromiter(rows, object, len(rows))
+
+
+def copy_objects(rows: np.ndarray) -> np.ndarray:
+    """Return objects that can be edited in place with no effect on these."""
+    return rows if set(map(type, rows)) <= _IMMUTABLE else as_objects([*map(_copy, rows)])
+
+
+def _copy(value: Any) -> Any:
+    """Like `deepcopy`, but many times faster, and a user's own classes are left alone."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(value if set(map(type, value)) <= _IMMUTABLE else map(_copy, value))
+    if kind in _IMMUTABLE:
+        return value
+    if isinstance(value, Tensor):
+        return value.clone()
+    has_copy = isinstance(value, np.ndarray | set) or is_instance(value, "PIL.Image.Image")
+    return value.copy() if has_copy else value
 
 
 def first_present(rows: Any) -> Any:
@@ -127,7 +154,8 @@ def number_type(values: Values) -> np.dtype | None:
         return None if row is None else number_type(row)
     if values.dtype == np.longdouble:
         return np.dtype(np.float64)
-    return values.dtype.newbyteorder("=") if values.dtype.kind in "biufc" else None
+    # By name, which drops a foreign byte order, and C's second uint64 that torch does not know.
+    return np.dtype(values.dtype.name) if values.dtype.kind in "biufc" else None
 
 
 def as_row(row: Any) -> np.ndarray | None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from qloader.columns.block import Block, Column
-from qloader.columns.values import to_host
-from qloader.pipeline.threads import Crew, Stopped
+from qloader.columns.values import copy_objects, on_host
+from qloader.pipeline.threads import Crew
 from qloader.profiling import label
+from qloader.sources.stopping import Stopped
 
 # Makes the array that numbers are gathered into, from its shape and dtype.
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
@@ -21,6 +22,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 COPIERS = 8  # the most threads that share a gather
 _BYTES_PER_COPIER = 3 << 20  # less than this is not worth handing to another thread
 _CACHE_LINE = 64  # what it costs to fetch a shuffled row, however narrow
+_GROWTH = 64  # so that the slots which are copied are few beside the new ones
 
 
 class Ring:
@@ -98,19 +100,29 @@ class Ring:
             return self.capacity - max(position - self._released, position % self.capacity)
 
     def _put(self, position: int, block: Block) -> None:
-        with self._grown:
-            if self.slots is None:
-                self.slots = _map(block, lambda column: _empty(column, self.capacity))
         slot = position % self.capacity
+        with self._grown:
+            slots = self._slots_for(block, slot + len(block))
         with label("qloader.buffer"):
-            _assign(self.slots.features, slot, block.features)
-            for name, column in block.kept.items():
-                _assign(self.slots.kept[name], slot, column)
+            _assign(slots, slot, block)
         with self._grown:
             self._islands[position] = position + len(block)
             while self.filled in self._islands:
                 self.filled = self._islands.pop(self.filled)
                 self._grown.notify()
+
+    def _slots_for(self, like: Block, needed: int) -> Block:
+        """Make the slots. A stream may be far shorter than the buffer, so there they grow."""
+        if self.slots is not None and len(self.slots) >= needed:
+            return self.slots
+        rows = self.capacity
+        while self.stop is None and rows // _GROWTH >= max(needed, 1):
+            rows //= _GROWTH
+        slots = _map(self.slots or like, lambda column: _empty(column, rows))
+        if self.slots is not None:
+            _assign(slots, 0, select(self.slots, slice(self.filled)))
+        self.slots = slots
+        return slots
 
 
 def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) -> Block:
@@ -121,8 +133,8 @@ def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) 
         if isinstance(column, Tensor):
             return column[torch.from_numpy(index)]
         if column.dtype == object:
-            return column[index]
-        out = allocate((len(index), *column.shape[1:]), column.dtype.newbyteorder("="))
+            return copy_objects(column[index])  # or a user's edit would show in the next epoch
+        out = allocate((len(index), *column.shape[1:]), np.dtype(column.dtype.name))
         copies.append((column, out))
         return out
 
@@ -154,14 +166,12 @@ def _map(block: Block, change: Callable[[Column], Column]) -> Block:
 
 
 def _empty(like: Column, rows: int) -> Column:
-    like = _on_host(like[:0])
+    like = on_host(like[:0])
     return np.empty((rows, *like.shape[1:]), like.dtype.newbyteorder("="))
 
 
-def _assign(slots: Column, start: int, column: Column) -> None:
-    np.copyto(_on_host(slots)[start : start + len(column)], _on_host(column), casting="safe")
-
-
-def _on_host(column: Column) -> np.ndarray:
-    """The ring is far larger than what the loader may hold on a GPU."""
-    return to_host(column) if isinstance(column, Tensor) else column
+def _assign(slots: Block, start: int, block: Block) -> None:
+    """Copy to the host, as the ring is far larger than what the loader may hold on a GPU."""
+    kept = ((slots.kept[name], column) for name, column in block.kept.items())
+    for target, column in ((slots.features, block.features), *kept):
+        np.copyto(on_host(target)[start : start + len(block)], on_host(column), casting="safe")

@@ -117,8 +117,22 @@ class Reader:
             warnings.warn(
                 f"{table.name} has row groups of about {typical} rows and the buffer holds {held}, "
                 "so shuffle=True mixes only rows that lie close together. Raise buffer_bytes, or "
-                "rewrite the data: pyarrow.dataset.write_dataset(pyarrow.dataset.dataset(old), "
+                "rewrite the data: pyarrow.dataset.write_dataset(pyarrow.dataset.dataset(old, "
+                "partitioning='hive'), "
                 f"new, format='parquet', max_rows_per_group={max(held // 64, 1)})",
+                stacklevel=4,
+            )
+
+    def warn_if_uneven(self, order: Order) -> None:
+        """Warn, once, if the ranks' batches cannot be made equal in number."""
+        stream = self.source
+        is_split = isinstance(stream, Stream) and stream.already_split and not stream.batched
+        if is_split and order.world_size > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{stream.name} is already split by rank, so a rank with more rows gets more "
+                "batches, which hangs DistributedDataParallel. To have them evened, pass the "
+                "stream from before the split. If they are even, pass rank=0, world_size=1.",
                 stacklevel=4,
             )
 

@@ -8,14 +8,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
+from qloader.errors import QloaderError
+from qloader.sources.stopping import Stopped, stop_when
+
 T = TypeVar("T")
 
 # A thread that is stuck inside a source, on a dead network say, must not hold up an exit.
 _JOIN_SECONDS = 3.0
-
-
-class Stopped(BaseException):
-    """Unwinds a thread whose crew has been closed."""
 
 
 class Crew:
@@ -42,6 +41,7 @@ class Crew:
     def spawn(self, name: str, job: Callable[[], None]) -> None:
         def run() -> None:
             try:
+                stop_when(lambda: self._closed)
                 self._setup()
                 job()
             except Stopped:
@@ -61,6 +61,11 @@ class Crew:
 
     def wait(self, condition: threading.Condition, ready: Callable[[], object]) -> None:
         """Wait on a held condition until `ready()`, or raise `Stopped` once the crew is closed."""
+        if os.getpid() != self._process:
+            raise QloaderError(
+                "This pass began before a fork, and its threads stayed in the parent. "
+                "Start a new pass in the child."
+            )
         condition.wait_for(lambda: self._closed or self._failure or ready())
         if self._closed:
             raise Stopped

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from itertools import chain, islice
+from numbers import Integral
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,12 @@ class LoaderStream(BatchStream):
                 self.converter.kept[name] = Stacked(reader.shape, reader.dtype, is_feature=False)
         with suppress(TypeError):
             self.length = len(loader)
+        self._settings = _settings(loader)
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity() | self._settings
+        del identity["row_bytes"]  # it follows the first batch's padding, and decides nothing
+        return identity
 
     def own_order(self) -> dict[str, Any]:
         return super().own_order() | self._passes.random_state()
@@ -63,6 +71,7 @@ class _Passes:
     def __init__(self, loader: DataLoader, columns: Columns) -> None:
         self._loader, self._columns = loader, columns
         self.restored: dict[str, Any] = {}
+        self._turn, self._newest = Lock(), object()
         # torch's random samplers have this attribute, which is None for the global generator.
         generators = [s.generator for s in _samplers(loader) if hasattr(s, "generator")]
         generators = [torch.default_generator if g is None else g for g in generators]
@@ -77,15 +86,32 @@ class _Passes:
 
     def start(self) -> Iterator[Any]:
         saved, self.restored = self.restored, {}
+        drawing: AbstractContextManager[None] = nullcontext()
         if saved and self._generator is not None:
-            return self._started(self._loader, self._rewound(self._generator, saved))
-        return self._started(self._loader, nullcontext())
+            drawing = self._rewound(self._generator, saved)
+        batches = self._started(self._loader, drawing)
+        return self._while_newest(batches) if self._loader.persistent_workers else batches
 
     def peek(self) -> Iterator[Any]:
         # A copy without workers of its own, or persistent ones would count this as an epoch.
         loader = copy(self._loader)
         loader._iterator = None
         return self._started(loader, _same_random_state(loader.generator, self._generator))
+
+    def _while_newest(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Persistent workers serve one iterator, which an older pass must not draw from too."""
+        self._newest = this = object()
+        while True:
+            with self._turn:
+                if self._newest is not this:
+                    raise InputError(
+                        "A newer pass has taken over this DataLoader's persistent workers. "
+                        "For two passes at once, set persistent_workers=False."
+                    )
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def _started(self, loader: DataLoader, drawing: AbstractContextManager[None]) -> Iterator[Any]:
         """Yield the batches. The first, for which the order is drawn, is read within `drawing`."""
@@ -103,6 +129,23 @@ class _Passes:
             state = bytearray(zlib.decompress(b64decode(saved["random"])))
             generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
             yield
+
+
+def _settings(loader: DataLoader) -> dict[str, Any]:
+    """What decides a `DataLoader`'s batches, as far as torch's own attributes tell."""
+    batcher, sampler = loader.batch_sampler, next(s for s in _samplers(loader) if s is not None)
+    settings = {"sampler": type(sampler).__name__}
+    owners = {
+        "batch_size": batcher,
+        "drop_last": batcher,
+        **dict.fromkeys(("seed", "shuffle", "num_replicas", "replacement"), sampler),
+    }
+    numbers = {name: getattr(owner, name, None) for name, owner in owners.items()}
+    with suppress(TypeError):
+        numbers["rows"] = len(loader.dataset)  # type: ignore[arg-type]
+    if isinstance(loader.dataset, IterableDataset):  # each worker makes batches of its own rows
+        numbers["num_workers"] = max(loader.num_workers, 1)
+    return settings | {name: int(n) for name, n in numbers.items() if isinstance(n, Integral)}
 
 
 def _samplers(loader: DataLoader) -> list[Any]:

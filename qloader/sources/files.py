@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from qloader.columns.batches import form_of, row_count
 from qloader.columns.choice import Columns
 from qloader.errors import InputError
 from qloader.sources.ipc import open_ipc
@@ -58,16 +59,18 @@ class FileStore(Store):
         self._file, self._store, self.digest_bytes = file, store, budget
         self.file, self.rows, self.groups = file.name, store.rows, store.groups
         self.waits = not file.is_local and isinstance(store, ParquetStore)  # others are fetched
-        is_arrow = isinstance(store.layout, pa.Table)
+        layout = store.layout
+        names = layout.schema.names if isinstance(layout, pa.Table) else layout
         self._partition = {
             name: value
             for name, value in partition.items()
-            if is_arrow and name not in store.layout.schema.names
+            if form_of(layout) is dict and name not in names
         }
         self.layout = self._with_partition(store.layout, list(self._partition))
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         with self._file.reading():
+            self._file.check_unchanged()  # a mapping past the file's end would kill the process
             for batch in self._store.read(start, stop, names, step):
                 yield self._with_partition(batch, names)
 
@@ -92,7 +95,9 @@ class FileStore(Store):
     def _with_partition(self, batch: Any, names: Sequence[Hashable]) -> Any:
         for name, value in self._partition.items():
             if name in names:
-                batch = batch.append_column(name, pa.repeat(value, len(batch)))
+                column = pa.repeat(value, row_count(batch))
+                is_arrow = not isinstance(batch, Mapping)
+                batch = batch.append_column(name, column) if is_arrow else {**batch, name: column}
         return batch
 
 

@@ -1,6 +1,6 @@
 """`datasets.Dataset` with whatever view it carries, and streaming `datasets.IterableDataset`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from hashlib import sha256
 from threading import Lock
 from typing import Any
@@ -17,6 +17,10 @@ from qloader.sources.memory import ArrowStore
 from qloader.sources.samples import SampleStore
 from qloader.sources.stores import Store, StoreTable, steps
 from qloader.sources.streams import BatchStream
+
+# The user's code cannot be stopped within a call, so it is given only so many rows at a time.
+_STREAMED_ROWS = 64
+_TRANSFORMED_ROWS = 256
 
 
 def open_dataset(dataset: Any, columns: Columns) -> StoreTable:
@@ -39,16 +43,19 @@ def open_dataset(dataset: Any, columns: Columns) -> StoreTable:
 
 
 def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
-    """Read a streaming data set in batches, in Arrow form unless its rows need decoding."""
+    """Read a streaming data set in batches, in Arrow form where that keeps its rows intact."""
     from datasets.features.features import require_decoding
 
     # An image may be a URL that only datasets knows how to open.
     needs_decoding = any(map(require_decoding, (dataset.features or {}).values()))
+    is_columnar = dataset._ex_iterable.iter_arrow is not None
+    # Without declared types, datasets would infer each row's, and fail on the first that differs.
+    in_arrow = not needs_decoding and (is_columnar or dataset.features is not None)
 
     def batches(rows: int, epoch: int) -> Iterator[Any]:
-        view = dataset.with_format(None if needs_decoding else "arrow")
+        view = dataset.with_format("arrow" if in_arrow else None)
         view.set_epoch(epoch)
-        return view.iter(batch_size=rows)
+        return view.iter(batch_size=rows if is_columnar else min(rows, _STREAMED_ROWS))
 
     is_split = dataset._distributed is not None
     stream: BatchStream = BatchStream(
@@ -65,7 +72,12 @@ def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
 
 
 class TransformedStore(SampleStore):
-    """A data set under `with_transform`, whose function takes a batch."""
+    """A data set under `with_transform`, whose function takes a batch.
+
+    It is read in consecutive rows, which datasets fetches several times faster than scattered ones.
+    """
+
+    most = _TRANSFORMED_ROWS
 
     def __init__(self, dataset: Any, stored: Store) -> None:
         super().__init__(dataset)
@@ -74,11 +86,11 @@ class TransformedStore(SampleStore):
     def digest(self, names: list[Hashable], row_bytes: int) -> bytes:
         return self._stored.digest(self._stored.layout.column_names, row_bytes)
 
-    def batch(self, start: int, stop: int) -> Any:
-        batch = self.dataset[start:stop]
-        if row_count(batch) != stop - start:
+    def _fetch(self, rows: Sequence[int]) -> Any:
+        batch = self.dataset[rows[0] : rows[-1] + 1]
+        if row_count(batch) != len(rows):
             raise InputError(
-                f"The data set's transform turned {stop - start} rows into {row_count(batch)}. "
+                f"The data set's transform turned {len(rows)} rows into {row_count(batch)}. "
                 "It must keep their number; use `filter` or `map` to change it."
             )
         return batch

@@ -16,7 +16,7 @@ from qloader.sources.base import Stream, Table
 from qloader.sources.dataloader import LoaderStream
 from qloader.sources.huggingface import open_dataset, open_iterable
 from qloader.sources.memory import SERIES, ArrayTable, frame_store
-from qloader.sources.samples import ListStore, SampleStore, open_samples, unwrap_subset
+from qloader.sources.samples import ListStore, SampleStore, SampleTable, open_samples, unwrap_subset
 from qloader.sources.stores import StoreTable
 
 
@@ -53,8 +53,9 @@ def open_any(source: Any, columns: Columns) -> Table | Stream:
     if hasattr(source, "__arrow_c_stream__"):
         return open_arrow_stream(source, columns)
     if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
-        store = ListStore(source) if isinstance(source, list) else SampleStore(source)
-        return StoreTable(name, [store], columns)
+        if isinstance(source, list):
+            return StoreTable(name, [ListStore(source)], columns)
+        return SampleTable(name, SampleStore(source), columns)
     if isinstance(source, Iterable):
         return open_samples(source, columns)
     raise InputError(

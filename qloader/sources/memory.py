@@ -113,6 +113,8 @@ class ArrowStore(Store):
 
 def frame_store(frame: Any) -> Store:
     """Return the store of a data frame or an Arrow table."""
+    if is_instance(frame, "polars.DataFrame") and any(map(_is_foreign, frame)):
+        return ArrayStore({s.name: s.to_list() if _is_foreign(s) else s for s in frame})
     if not is_instance(frame, "pandas.DataFrame"):
         return ArrowStore(pa.table(frame))
     columns = dict(columns_of(frame))
@@ -175,6 +177,11 @@ def _as_matrix(columns: Mapping[Hashable, Any]) -> np.ndarray:
                 "others. Make it an item of the tuple on its own."
             )
     return matrix
+
+
+def _is_foreign(series: Any) -> bool:
+    """Whether Polars would give Arrow pointers, or a type that it does not know."""
+    return str(series.dtype) in ("Object", "Int128", "UInt128")
 
 
 def _is_on_gpu(column: Any) -> bool:

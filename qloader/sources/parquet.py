@@ -103,9 +103,7 @@ class ParquetStore(Store):
     def _reader(self, columns: int) -> Iterator[pq.ParquetReader]:
         """Lend this thread a reader that nothing else is using."""
         use, handle, reader = vars(_spare).pop("reader", (None, None, None))
-        if use == (self, columns):
-            self._file.check_unchanged()
-        else:
+        if use != (self, columns):
             handle, reader = self._file.open(), pq.ParquetReader()
             # What passes through a column's buffer is copied twice, but a request costs far more.
             most, in_all = (2**16, 2**24) if self._file.is_local else (2**22, 2**26)

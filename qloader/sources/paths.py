@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape, has_magic
@@ -65,8 +65,9 @@ class File:
 
     def check_unchanged(self) -> None:
         """Refuse a local file whose size is no longer the one that it was found with."""
-        if self.is_local and os.path.getsize(self.path) != self.size:
-            raise InputError(f"{self.name}: the file has changed since the loader was made.")
+        with suppress(FileNotFoundError):  # what is open or mapped outlives its name
+            if self.is_local and os.path.getsize(self.path) != self.size:
+                raise InputError(f"{self.name}: the file has changed since the loader was made.")
 
     @contextmanager
     def on_disk(self) -> Iterator[str]:

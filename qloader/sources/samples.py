@@ -1,6 +1,6 @@
 """Data sets that give one sample at a time, by index or by iteration."""
 
-from collections.abc import Generator, Hashable, Iterable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from os import PathLike
@@ -12,12 +12,14 @@ from torch.utils.data import IterableDataset, Subset
 
 from qloader.columns.arrays import renumbered
 from qloader.columns.batches import FRAMES, collate, columns_of, snapshot
+from qloader.columns.block import Block, Column
 from qloader.columns.choice import Columns
-from qloader.columns.values import weigh
+from qloader.columns.values import on_host, weigh
 from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
-from qloader.sources.stores import Store, steps
+from qloader.sources.stopping import check_wanted, until_stopped
+from qloader.sources.stores import Store, StoreTable, steps
 from qloader.sources.streams import BatchStream
 
 _MOST_SAMPLES = 1024  # in a batch; as Python objects they are many times their decoded size
@@ -27,6 +29,7 @@ class SampleStore(Store):
     """Anything with `len` and `[]`. Its code may augment rows, so no two reads need be alike."""
 
     stable = False
+    most = _MOST_SAMPLES  # rows in a batch
 
     def __init__(self, dataset: Any) -> None:
         if not hasattr(dataset, "__len__"):
@@ -35,15 +38,12 @@ class SampleStore(Store):
         # `DataLoader` never shares a data set between threads, so users' code does not expect it.
         self._lock = Lock()
         self.rows = len(dataset)
-        first = self.batch(0, 1) if self.rows else {}
+        first = self.batch(range(1)) if self.rows else {}
         self._probe_rows = min(self.rows, _rows_like(first, PROBE_ROWS))
-        self.layout = self.batch(0, self._probe_rows) if self._probe_rows > 1 else first
+        self.layout = self.batch(range(self._probe_rows)) if self._probe_rows > 1 else first
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        for rows in steps(start, stop, min(step, _MOST_SAMPLES)):
-            with self._lock:
-                batch = self.batch(*rows)
-            yield batch
+        return (self.batch(range(*rows)) for rows in steps(start, stop, min(step, self.most)))
 
     def head(self, names: list[Hashable]) -> Iterator[Any]:
         yield self.layout
@@ -53,9 +53,35 @@ class SampleStore(Store):
         dataset, indices = unwrap_subset(self.dataset)
         return type(dataset).__name__.encode() + (b"" if indices is None else indices.tobytes())
 
-    def batch(self, start: int, stop: int) -> Any:
-        """Fetch some rows."""
-        return collate([snapshot(self.dataset[index]) for index in range(start, stop)])
+    def batch(self, rows: Sequence[int]) -> Any:
+        """Fetch the listed rows."""
+        with self._lock:
+            check_wanted()  # many threads may have been waiting their turn
+            return self._fetch(rows)
+
+    def _fetch(self, rows: Sequence[int]) -> Any:
+        return collate([snapshot(self.dataset[row]) for row in until_stopped(rows)])
+
+
+class SampleTable(StoreTable):
+    """A torch `Dataset`, whose rows one thread asks for in the order of the batches.
+
+    So a shuffled epoch starts at once, and needs no buffer.
+    """
+
+    resident = True
+
+    def __init__(self, name: str, store: SampleStore, columns: Columns) -> None:
+        super().__init__(name, [store], columns)
+        self._samples = store
+
+    def find(self, rows: np.ndarray) -> tuple[Block, np.ndarray]:
+        blocks = []
+        for start, stop in steps(0, len(rows), min(self.step, self._samples.most)):
+            with renumbered(rows[start:stop].__getitem__):
+                blocks.append(self.converter.block(self._samples.batch(rows[start:stop].tolist())))
+        kept = {name: _joined(block.kept[name] for block in blocks) for name in blocks[0].kept}
+        return Block(_joined(block.features for block in blocks), kept), np.arange(len(rows))
 
 
 class ListStore(SampleStore):
@@ -70,7 +96,11 @@ def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:
     """Read a torch `IterableDataset`, a generator or any other iterable of samples."""
     name, restarts = type(samples).__name__, can_restart(samples)
     stream = BatchStream(
-        name, lambda: _collated(iter(samples)), columns, restarts=restarts, owners=[samples]
+        name,
+        lambda: _collated(until_stopped(iter(samples))),
+        columns,
+        restarts=restarts,
+        owners=[samples],
     )
     stream.already_split = None
     with suppress(TypeError):
@@ -115,6 +145,10 @@ def _collated(samples: Iterator[Any]) -> Iterator[Any]:
         yield batch
         row += len(group)
         group = [snapshot(sample) for sample in islice(samples, size)]
+
+
+def _joined(columns: Iterable[Column]) -> Column:
+    return np.concatenate(list(map(on_host, columns)))
 
 
 def _rows_like(sample: Any, most: int) -> int:

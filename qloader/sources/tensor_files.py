@@ -17,9 +17,11 @@ def open_npy(file: File) -> ArrayStore:
     """Map an array. Unlike `numpy.load`, this holds no file open, and a folder may have many."""
     contents = file.contents()
     reader = pa.BufferReader(contents)
-    is_old = npy.read_magic(reader) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+    version, _ = npy.read_magic(reader)
+    read_header = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(reader)
+    if version == 3 and dtype.names:  # the same header, in UTF-8 in place of Latin-1
+        dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
     if dtype.hasobject:
         raise _needs_unpickling(file)
     values = np.frombuffer(contents, dtype, prod(shape), reader.tell())

@@ -1,0 +1,85 @@
+"""Kept columns arrive exact, and as the user's own to edit."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from fake_sources import flat
+from PIL import Image
+from reading import ROWS, X, write
+
+from qloader import QuantumCollator, QuantumDataLoader
+
+
+def kept(source, name, **arguments):
+    batches = [
+        batch[name] for batch in QuantumDataLoader(source, "angle", features="x", **arguments)
+    ]
+    return flat(batch.tolist() if isinstance(batch, torch.Tensor) else batch for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("values", "edit"),
+    [
+        ([[0], [0, 0]], lambda row: row.append(9)),
+        ([{"a": [0]}, {"a": []}], lambda row: row["a"].append(9)),
+        ([np.zeros(1), np.zeros(2)], lambda row: row.fill(9)),
+        ([torch.zeros(1), torch.zeros(2)], lambda row: row.add_(9)),
+        ([Image.new("L", (4, 4)), Image.new("L", (2, 2))], lambda row: row.thumbnail((1, 1))),
+    ],
+)
+def test_editing_an_object_leaves_later_epochs_intact(values, edit):
+    def shown(row):
+        return row.size if isinstance(row, Image.Image) else repr(row)
+
+    loader = QuantumDataLoader({"x": X[:2], "other": values}, "angle", features="x")
+    first = next(iter(loader))["other"][0]
+    before = shown(first)
+    edit(first)
+    assert shown(first) != before == shown(next(iter(loader))["other"][0])
+
+
+def test_ids_of_64_bits():
+    ids = [2**63 + 1, 2**64 - 1]
+    assert kept({"x": X[:2], "id": ids}, "id") == ids
+    samples = [{"x": x, "id": number} for x, number in zip(X, ids, strict=False)]
+    assert QuantumCollator("angle")(samples)["id"].tolist() == ids
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"), [([{1}, {2}], pl.Object), ([2**100, 3], pl.Int128)], ids=str
+)
+def test_polars_types_that_arrow_lacks(values, dtype):
+    frame = pl.DataFrame({"x": X[:2], "other": pl.Series(values, dtype=dtype)})
+    assert kept(frame, "other") == values
+
+
+def test_categories_that_far_outnumber_a_blocks_rows():
+    names = [f"user{row}" for row in range(ROWS)]
+    frame = pl.DataFrame({"x": X, "name": pl.Series(names, dtype=pl.Categorical)})
+    assert kept(frame[:3], "name") == names[:3]
+
+
+def test_a_partition_is_a_column_of_a_pt_file(tmp_path):
+    for label in range(2):
+        (folder := tmp_path / f"label={label}").mkdir()
+        torch.save({"x": torch.tensor(X[:2])}, folder / "a.pt")
+    assert kept(tmp_path, "label") == [0, 0, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_npy_fields_keep_their_names(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2, [("x", "f8", (2,)), ("标签", "i8")]))
+    assert kept(tmp_path / "a.npy", "标签") == [1, 1]
+
+
+def test_the_advice_to_rewrite_keeps_a_partition(tmp_path):
+    import pyarrow.dataset
+
+    for label in range(2):
+        write(tmp_path / "old" / f"label={label}" / "a.parquet", {"x": list(X)})
+    with pytest.warns(UserWarning, match="rewrite") as caught:
+        kept(tmp_path / "old", "label", shuffle=True, batch_size=4, buffer_bytes=4000)
+    paths = {name: tmp_path / name for name in ("old", "new")}
+    exec(str(caught[0].message).partition("data: ")[2], {"pyarrow": pyarrow, **paths})
+    assert sorted(kept(paths["new"], "label")) == [0] * ROWS + [1] * ROWS

@@ -1,0 +1,163 @@
+"""Sources that run the user's code: when it is called, and what a checkpoint knows of it."""
+
+import os
+import threading
+import time
+
+import datasets
+import pytest
+import torch
+from datasets.distributed import split_dataset_by_node
+from fake_sources import NumberedTable, features_of, flat, ids_of, loader_over
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from qloader import QloaderError, QuantumDataLoader
+from qloader.pipeline.threads import Crew
+
+
+def sample(row):
+    return {"x": features_of([row])[0], "id": row}
+
+
+class Logged(Dataset):
+    def __init__(self, rows):
+        self.rows, self.calls = rows, []
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, row):
+        self.calls.append(row)
+        return sample(row)
+
+
+def test_a_data_set_is_asked_for_its_rows_in_the_order_of_the_batches():
+    dataset = Logged(500)
+    loader = QuantumDataLoader(dataset, "angle", batch_size=8, shuffle=True)
+    dataset.calls.clear()
+    rows = flat(ids_of(loader))
+    assert dataset.calls == rows != sorted(rows) == list(range(500))
+
+
+def test_an_error_in_a_shuffled_data_set_names_its_row():
+    class Ragged(Logged):
+        def __getitem__(self, row):
+            return {"x": [1.0] * (3 if row == 77 else 2)}
+
+    with pytest.raises(QloaderError, match="row 77"):
+        list(QuantumDataLoader(Ragged(200), "angle", shuffle=True))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_no_sample_is_fetched_for_a_pass_that_was_given_up(is_stream, monkeypatch):
+    """A thread that is still in the user's torch code at exit would abort the interpreter."""
+    reached, late = threading.Event(), []
+
+    class Stalling(Logged):
+        def __getitem__(self, row):
+            if row >= 40:
+                late.append(row)
+                reached.set()
+                while not crew._closed:
+                    time.sleep(0.001)
+            return sample(row)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return map(Stalling(10**5).__getitem__, range(10**5))
+
+    crew = Crew()
+    monkeypatch.setattr("qloader.loader.Crew", lambda setup: crew)
+    for _ in QuantumDataLoader(Stream() if is_stream else Stalling(10**5), "angle", batch_size=16):
+        assert reached.wait(60)
+        break
+    assert late == [40]
+
+
+def test_a_forked_child_cannot_go_on_with_its_parents_pass(monkeypatch):
+    crew = Crew()
+    monkeypatch.setattr("qloader.loader.Crew", lambda setup: crew)
+    batches = iter(loader_over(NumberedTable([10**6]), device="cpu", buffer_bytes=2**14))
+    next(batches)
+    crew._process = -1  # as a child finds it
+    with pytest.raises(QloaderError, match="before a fork"):
+        list(batches)
+    crew._process = os.getpid()
+    crew.close()
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_an_untyped_datasets_stream_may_change_its_python_types(mapped):
+    def rows():
+        for row in range(300):
+            x = None if row == 250 else [1, 2] if row < 200 else [0.5, 1.5]
+            yield {"x": x, "note": None if row == 100 else "a"}
+
+    stream = datasets.IterableDataset.from_generator(rows)
+    found, expected = (
+        list(QuantumDataLoader(source, "angle", fill_null=0.0))
+        for source in (stream.map(dict) if mapped else stream, rows())
+    )
+    assert flat(batch["note"] for batch in found) == [row["note"] for row in rows()]
+    assert all(a["state"].equal(b["state"]) for a, b in zip(found, expected, strict=True))
+
+
+def test_a_split_stream_warns_that_ranks_may_be_uneven():
+    stream = datasets.Dataset.from_list([sample(row) for row in range(9)]).to_iterable_dataset(2)
+    loader = QuantumDataLoader(split_dataset_by_node(stream, 0, 2), "angle", rank=0, world_size=2)
+    with pytest.warns(UserWarning, match="already split"):
+        assert flat(ids_of(loader)) == list(range(5))
+
+
+def distributed(rank=0, **arguments):
+    return {"sampler": DistributedSampler(range(100), 2, rank, **arguments)}
+
+
+@pytest.mark.parametrize(
+    ("saved", "current", "named"),
+    [
+        ({}, {"batch_size": 26}, "batch_size: saved 25, current 26"),
+        ({"shuffle": True}, {}, "sampler: saved 'RandomSampler'"),
+        ({}, {"dataset": Logged(99)}, "rows: saved 100, current 99"),
+        (distributed(), distributed(seed=1), "seed: saved 0, current 1"),
+        (distributed(), distributed(shuffle=False), "shuffle: saved 1, current 0"),
+    ],
+)
+def test_a_checkpoint_of_another_dataloader_is_refused(saved, current, named):
+    first, second = (
+        QuantumDataLoader(DataLoader(**{"dataset": Logged(100), "batch_size": 25} | it), "angle")
+        for it in (saved, current)
+    )
+    with pytest.raises(QloaderError, match=named):
+        second.load_state_dict(first.state_dict())
+
+
+def test_ranks_that_pad_differently_share_a_checkpoint():
+    def padded(samples):
+        tokens = pad_sequence([torch.ones(1 + row["id"]) for row in samples], batch_first=True)
+        return torch.utils.data.default_collate(samples) | {"tokens": tokens}
+
+    first, second = (
+        QuantumDataLoader(
+            DataLoader(Logged(100), 4, collate_fn=padded, **distributed(rank)),
+            "angle",
+            features="x",
+        )
+        for rank in range(2)
+    )
+    expected = ids_of(second)[1:]
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert ids_of(second) == expected
+
+
+def test_a_new_pass_takes_over_persistent_workers():
+    own = DataLoader(Logged(200), 10, num_workers=1, persistent_workers=True)
+    loader = QuantumDataLoader(own, "angle")
+    older = iter(loader)
+    next(older)
+    assert flat(ids_of(loader)) == list(range(200))
+    with pytest.raises(QloaderError, match="newer pass"):
+        list(older)
