@@ -268,8 +268,7 @@ class QuantumDataLoader:
         if self._loaded is not None:  # the ranks may have come up since it was loaded
             checkpoint.load(self._loaded, order, self._source)
         count = self._reader.batch_count(order)
-        self._reader.warn_if_unmixed(order)
-        self._reader.warn_if_uneven(order)
+        self._reader.warn_of_layout(order)
         lanes = lanes_for(self._encoding.default_device())
         run.epoch, run.batch = start
         run.own_order = self._source.own_order()

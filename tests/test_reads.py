@@ -181,3 +181,13 @@ def test_opening_many_columns_does_not_list_them_once_for_each(tmp_path):
     with spy(batches, "column_names") as listed:
         assert open_source(path, Columns(names)).width == 200
     assert listed.call_count < 10
+
+
+def test_a_store_that_ends_early_is_an_error_and_not_a_shorter_epoch(tmp_path):
+    loader = QuantumDataLoader(numbered(tmp_path / "a", np.arange(100)), "angle")
+    read = ParquetStore.read
+    with (
+        patch.object(ParquetStore, "read", lambda self, a, b, *rest: read(self, a, b - 1, *rest)),
+        pytest.raises(QloaderError, match="a: The data ends at row 99 of 100"),
+    ):
+        list(loader)

@@ -5,10 +5,12 @@ import threading
 import time
 
 import datasets
+import pandas as pd
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from fake_sources import NumberedTable, features_of, flat, ids_of, loader_over
+from sklearn.preprocessing import OneHotEncoder
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
@@ -161,3 +163,21 @@ def test_a_new_pass_takes_over_persistent_workers():
     assert flat(ids_of(loader)) == list(range(200))
     with pytest.raises(QloaderError, match="newer pass"):
         list(older)
+
+
+@pytest.mark.parametrize("row", [1, 77, 99])
+def test_an_unseen_category_is_traced_to_its_row(row):
+    frame = pd.DataFrame({"colour": ["red", "blue"] * 50})
+    encoder = OneHotEncoder().fit(frame)
+    frame.loc[[row, 99], "colour"] = "green"
+    with pytest.raises(QloaderError, match=f"row {row}: transform failed.*green"):
+        list(QuantumDataLoader(frame, "angle", transform=encoder))
+
+
+def test_a_crew_can_be_closed_by_one_of_its_own_threads():
+    """The garbage collector may drop an abandoned pass in any thread."""
+    crew, started, closed = Crew(), threading.Event(), threading.Event()
+    crew.spawn("qloader.test", lambda: (started.wait(60), crew.close(), closed.set()))
+    started.set()
+    assert closed.wait(60)
+    crew._threads[0].join()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qloader.columns.arrays import renumbered
 from qloader.columns.choice import Columns
 from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, RowError
@@ -45,7 +46,9 @@ def apply_transformer(
     table = _as_table(names, list(map(_checked, names, parts)), columns.fitted_names)
     try:
         output = columns.transformer.transform(table)
-    except ValueError as error:  # not fitted, or fitted on something else
+    except ValueError as error:  # not fitted, fitted on something else, or an unseen category
+        if rows > 1:
+            _blame_row(columns, names, parts)
         raise InputError(f"transform failed on the features: {error}") from error
     output = np.asarray(output.toarray() if hasattr(output, "toarray") else output)
     if output.dtype.kind not in "biuf" or output.shape[:1] != (rows,):
@@ -54,6 +57,19 @@ def apply_transformer(
             "It must give one row of real numbers for each."
         )
     return output.reshape(rows, -1)
+
+
+def _blame_row(columns: Columns, names: list[Hashable], parts: list[np.ndarray]) -> None:
+    """Raise for the first row that the transformer refuses, by trying each half in turn."""
+    middle = len(parts[0]) // 2
+    for start, stop in ((0, middle), (middle, len(parts[0]))):
+        try:
+            with renumbered(start.__add__):
+                apply_transformer(columns, names, [part[start:stop] for part in parts])
+        except InputError as error:
+            if isinstance(error, RowError) or stop - start > 1:
+                raise
+            raise RowError(start, str(error)) from error.__cause__
 
 
 def _checked(name: Hashable, part: np.ndarray) -> np.ndarray:

@@ -151,7 +151,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
             order = worker_order(whole, reader.source, worker.id, worker.num_workers)
             if order is None:
                 return
-            reader.warn_if_unmixed(order)
+            reader.warn_of_layout(order)
             for stage in reader.stages(order, *start.position, crew):
                 numbers = stage.source_rows()
                 for rows in starmap(slice, pairwise(accumulate(stage.sizes, initial=0))):

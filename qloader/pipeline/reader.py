@@ -3,33 +3,27 @@
 Nothing here touches a GPU unless the source's own columns lie there.
 """
 
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from qloader.columns.block import Block
 from qloader.errors import InputError
+from qloader.pipeline.advice import layout_problem
 from qloader.pipeline.buffer import COPIERS, Allocate, Ring, gather, select
-from qloader.pipeline.order import Order, Spans, total_rows
-from qloader.pipeline.threads import Ahead, Crew
-from qloader.profiling import label
+from qloader.pipeline.decoders import affordable_decoders, decoded, start_decoders
+from qloader.pipeline.order import Order, total_rows
+from qloader.pipeline.threads import Crew
 from qloader.sources.base import Stream, Table
 
 # A stage is large enough to hide what it costs in Python, and small enough to hold a few.
 _STAGE_BYTES = 16 << 20
 _STAGE_BATCHES = 1024
-
-_MAX_DECODERS = 16
-_DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes, unless the table says more
-_BLOCKS_BYTES = 16 << 20  # the part of that in blocks
-_PARTS_TO_MIX = 4  # a window of fewer parts than this gives lopsided batches
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,38 +97,11 @@ class Reader:
             )
         return None
 
-    def warn_if_unmixed(self, order: Order) -> None:
-        """Warn, once, if the parts are too large for a shuffle to mix them."""
-        table = self.source
-        if self._warned or not order.shuffle or not isinstance(table, Table):
-            return
-        if table.seeks or order.fits(table):
-            return
-        typical = int(np.average(table.part_rows, weights=table.part_rows))
-        held = order.buffer_rows(table.row_bytes)
-        if typical * _PARTS_TO_MIX > held:
+    def warn_of_layout(self, order: Order) -> None:
+        """Warn, once, where the data's layout keeps this order from mixing or evening the rows."""
+        if not self._warned and (problem := layout_problem(self.source, order)):
             self._warned = True
-            warnings.warn(
-                f"{table.name} has row groups of about {typical} rows and the buffer holds {held}, "
-                "so shuffle=True mixes only rows that lie close together. Raise buffer_bytes, or "
-                "rewrite the data: pyarrow.dataset.write_dataset(pyarrow.dataset.dataset(old, "
-                "partitioning='hive'), "
-                f"new, format='parquet', max_rows_per_group={max(held // 64, 1)})",
-                stacklevel=4,
-            )
-
-    def warn_if_uneven(self, order: Order) -> None:
-        """Warn, once, if the ranks' batches cannot be made equal in number."""
-        stream = self.source
-        is_split = isinstance(stream, Stream) and stream.already_split and not stream.batched
-        if is_split and order.world_size > 1 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{stream.name} is already split by rank, so a rank with more rows gets more "
-                "batches, which hangs DistributedDataParallel. To have them evened, pass the "
-                "stream from before the split. If they are even, pass rank=0, world_size=1.",
-                stacklevel=4,
-            )
+            warnings.warn(problem, stacklevel=4)
 
     def stages(
         self, order: Order, epoch: int, batch: int, crew: Crew, allocate: Allocate = np.empty
@@ -179,7 +146,7 @@ class Reader:
         start = grid.stage_at(min(batch * order.batch_size, rows - 1)).start
         first_needed = grid.window_at(start).start if order.shuffle else start
         # One window is filled while the other is handed out, unless a decoder needs that memory.
-        decoders = _affordable_decoders(table, order)
+        decoders = affordable_decoders(table, order)
         ring = Ring(crew, min(2 * window if decoders else window, rows), first_needed, rows)
         source_rows = partial(spans.source_rows, table)
         if table.resident:
@@ -191,7 +158,7 @@ class Reader:
         if held := self._held.get(order):
             ring.adopt(held)
         else:
-            _decode(table, spans, first_needed, ring, crew, max(decoders, 1))
+            start_decoders(table, spans, first_needed, ring, crew, max(decoders, 1))
 
         try:
             yield from _cut_ring(ring, grid, order, epoch, start, lambda: total, source_rows)
@@ -201,76 +168,13 @@ class Reader:
                 self._held = {order: ring.slots}
 
 
-def _affordable_decoders(table: Table, order: Order) -> int:
-    """How many threads can decode in what the ring leaves of three buffers."""
-    buffers = 2 if order.fits(table) else 1
-    held = table.decoder_bytes * 5 // 4  # with what the allocator has yet to give back
-    each = max(_DECODER_BYTES, held + _BLOCKS_BYTES)
-    return (buffers * order.buffer_bytes + 2 * _DECODER_BYTES) // each
-
-
-def _decode(table: Table, spans: Spans, start: int, ring: Ring, crew: Crew, most: int) -> None:
-    """Start up to `most` threads that read the spans into the ring, from position `start`."""
-    first = start
-    if table.rounds_by_block:  # read the whole span, for the blocks that an unbroken pass has
-        first = int(spans.positions[spans.positions <= start][-1])
-    spans = spans.between(first, int(spans.rows.sum()))
-    jobs = zip(first + spans.positions, spans, strict=True)
-    lock = threading.Lock()
-    threads = min(pa.cpu_count(), _MAX_DECODERS, most)
-
-    def next_job() -> tuple[int, tuple[int, int, int]] | None:
-        with lock:
-            return next(jobs, None)
-
-    def work() -> None:
-        # Spans are taken in order, so the one that the pass waits for always has a thread.
-        for position, span in iter(next_job, None):
-            blocks = _read_span(table, *span, skip=start - int(position))
-            if 2 * len(spans) <= threads:  # a spare core can copy while this one decodes
-                blocks = Ahead(crew, "qloader.decode", blocks)
-            ring.fill(max(int(position), start), blocks)
-
-    with lock:  # a thread starts slowly while others are at work
-        for _ in range(min(threads, len(spans))):
-            crew.spawn("qloader.decode", work)
-
-
-def _read_span(table: Table, part: int, start: int, stop: int, skip: int) -> Iterator[Block]:
-    """Read a span past its first `skip` rows, and see that it has the rows that were promised."""
-    missing = stop - start
-    for block in _decoded(partial(table.read, part, start, stop)):
-        missing -= len(block)
-        if missing < 0:
-            break
-        if skip < len(block):
-            yield select(block, slice(skip, None)) if skip > 0 else block
-        skip -= len(block)
-    if missing:
-        raise InputError(
-            f"Part {part} of {table.name} gave {stop - start - missing} rows in place of "
-            f"{stop - start}. If the data has changed, make a new loader."
-        )
-
-
-def _decoded(read: Callable[[], Iterable[Block]]) -> Iterator[Block]:
-    """Yield a source's blocks, with the time that each takes named in the profiler."""
-    blocks = iter(read())
-    while True:
-        with label("qloader.decode"):
-            block = next(blocks, None)
-        if block is None:
-            return
-        yield block
-
-
 def _cut_stream(stream: Stream, order: Order, epoch: int, crew: Crew) -> Iterator[_Cut]:
     """Deal a stream's rows to the ranks in turn, as there is no telling where halves would end."""
     total = 0
 
     def own_blocks() -> Iterator[Block]:
         nonlocal total
-        for block in _decoded(partial(stream.read, epoch)):
+        for block in decoded(partial(stream.read, epoch)):
             yield select(block, slice((order.rank - total) % order.world_size, None, step))
             total += len(block)
         if stream.length not in (None, total):
@@ -295,7 +199,7 @@ def _cut_stream(stream: Stream, order: Order, epoch: int, crew: Crew) -> Iterato
 def _cut_batches(stream: Stream, epoch: int) -> Iterator[_Cut]:
     """Make a stage of each of the user's own batches."""
     row = 0
-    for batch, block in enumerate(_decoded(partial(stream.read, epoch))):
+    for batch, block in enumerate(decoded(partial(stream.read, epoch))):
         rows = len(block)
         yield _Cut(batch, [rows], block, np.arange(rows), partial(np.arange, row, row + rows))
         row += rows
