@@ -67,10 +67,13 @@ def _decode_jpegs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.n
         return None
     height, width = shape[:2]
     canvas, pixels = Image.new(mode, (width, height)), bytearray()
+    # Pillow's own memory, with four bytes to a colour pixel: `tobytes` repacks under the GIL.
+    memory = pa.array(canvas).buffers()[-1]
     for file in files:
         canvas.frombytes(file, "jpeg", mode, "")  # raises unless it covers the whole canvas
-        # Pillow's own memory, with four bytes to a colour pixel: `tobytes` repacks under the GIL.
-        pixels += memoryview(pa.array(canvas).buffers()[-1])
+        pixels += memoryview(memory)
+    if pa.array(canvas).buffers()[-1].address != memory.address:
+        return None  # Pillow does not promise to decode in place
     padded = np.frombuffer(pixels, np.uint8).reshape(len(files), height, width, -1)
     channels = [padded[..., k] for k in range(len(mode))]
     return np.stack(channels, axis=-1).reshape(len(files), *shape)
