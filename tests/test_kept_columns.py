@@ -1,12 +1,14 @@
 """Kept columns arrive exact, and as the user's own to edit."""
 
+from io import BytesIO
+
 import numpy as np
 import polars as pl
 import pytest
 import torch
 from fake_sources import flat
 from PIL import Image
-from reading import ROWS, X, write
+from reading import ROWS, X, image_bytes, write
 
 from qloader import QuantumCollator, QuantumDataLoader
 
@@ -83,3 +85,26 @@ def test_the_advice_to_rewrite_keeps_a_partition(tmp_path):
     paths = {name: tmp_path / name for name in ("old", "new")}
     exec(str(caught[0].message).partition("data: ")[2], {"pyarrow": pyarrow, **paths})
     assert sorted(kept(paths["new"], "label")) == [0] * ROWS + [1] * ROWS
+
+
+def test_ragged_tensors_stay_tensors_where_neighbours_are_alike():
+    class Tokens(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, row):
+            return {"x": X[row], "tokens": torch.ones(1 + row // 20)}
+
+    assert {type(row) for row in kept(Tokens(), "tokens", batch_size=1)} == {torch.Tensor}
+
+
+def test_a_kept_image_keeps_its_format():
+    image = Image.open(BytesIO(image_bytes(Image.new("L", (2, 2)))))
+    assert kept({"x": X[:1], "image": [image]}, "image")[0].format == "PNG"
+
+
+def test_lists_of_categories_across_row_groups(tmp_path):
+    tags = [[f"tag{row}", "any"][: 1 + row % 2] for row in range(ROWS)]
+    frame = pl.DataFrame({"x": X, "tags": pl.Series(tags, dtype=pl.List(pl.Categorical))})
+    frame.write_parquet(tmp_path / "a", row_group_size=20)
+    assert kept(tmp_path / "a", "tags") == tags

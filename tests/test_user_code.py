@@ -12,9 +12,16 @@ from datasets.distributed import split_dataset_by_node
 from fake_sources import NumberedTable, features_of, flat, ids_of, loader_over
 from sklearn.preprocessing import OneHotEncoder
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+)
 
-from qloader import QloaderError, QuantumDataLoader
+from qloader import QloaderError, QuantumDataLoader, QuantumDataset
 from qloader.pipeline.threads import Crew
 
 
@@ -112,6 +119,15 @@ def test_a_split_stream_warns_that_ranks_may_be_uneven():
         assert flat(ids_of(loader)) == list(range(5))
 
 
+def presampled(size):
+    sampler = BatchSampler(range(100), size, drop_last=False)
+    return {
+        "dataset": TensorDataset(torch.ones(100, 2), torch.arange(100)),
+        "batch_size": None,
+        "sampler": sampler,
+    }
+
+
 def distributed(rank=0, **arguments):
     return {"sampler": DistributedSampler(range(100), 2, rank, **arguments)}
 
@@ -120,6 +136,7 @@ def distributed(rank=0, **arguments):
     ("saved", "current", "named"),
     [
         ({}, {"batch_size": 26}, "batch_size: saved 25, current 26"),
+        (presampled(25), presampled(26), "batch_size: saved 25, current 26"),
         ({"shuffle": True}, {}, "sampler: saved 'RandomSampler'"),
         ({}, {"dataset": Logged(99)}, "rows: saved 100, current 99"),
         (distributed(), distributed(seed=1), "seed: saved 0, current 1"),
@@ -181,3 +198,58 @@ def test_a_crew_can_be_closed_by_one_of_its_own_threads():
     started.set()
     assert closed.wait(60)
     crew._threads[0].join()
+
+
+@pytest.mark.parametrize(
+    "form", [lambda row: row, lambda row: row | {"x": pd.Series(row["x"].copy())}]
+)
+def test_a_datasets_stream_may_reuse_its_dict_and_array(form):
+    def rows():
+        row = sample(0)
+        for number in range(300):
+            row["x"][:], row["id"] = sample(number)["x"], number
+            yield form(row)
+
+    loader = QuantumDataLoader(datasets.IterableDataset.from_generator(rows), "angle")
+    assert flat(ids_of(loader)) == list(range(300))
+
+
+def none_for_row_30(samples):
+    return None if samples[0]["id"] == 30 else torch.utils.data.default_collate(samples)
+
+
+def test_a_batch_of_none_does_not_end_a_pass_of_persistent_workers():
+    workers = {"num_workers": 1, "persistent_workers": True}
+    own = DataLoader(Logged(100), 10, collate_fn=none_for_row_30, **workers)
+    with pytest.raises(QloaderError, match="NoneType"):
+        list(QuantumDataLoader(own, "angle"))
+
+
+def test_ranks_with_data_sets_of_their_own_share_a_checkpoint(monkeypatch):
+    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 0}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    first, second = (QuantumDataLoader(DataLoader(Logged(n), 8), "angle") for n in (51, 50))
+    assert first.state_dict() == second.state_dict()
+
+
+class Awaited(Logged):
+    """Tells, from whichever process reads it, when row 300 is fetched."""
+
+    def __init__(self):
+        super().__init__(1000)
+        self.reached = torch.zeros(1).share_memory_()
+
+    def __getitem__(self, row):
+        self.reached += row == 300
+        return sample(row)
+
+
+def test_a_worker_reads_a_data_set_ahead_of_the_batches_it_is_asked_for():
+    dataset = Awaited()
+    batches = iter(DataLoader(QuantumDataset(dataset, "angle", batch_size=32), None, num_workers=1))
+    for _ in range(5):  # with the two that torch asks for ahead, these end at row 224
+        next(batches)
+    deadline = time.monotonic() + 60
+    while not dataset.reached and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert dataset.reached

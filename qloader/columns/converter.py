@@ -20,6 +20,7 @@ from qloader.columns.transformers import apply_transformer
 from qloader.columns.values import (
     Kind,
     Values,
+    as_objects,
     as_values,
     check_width,
     describe,
@@ -227,8 +228,11 @@ class Converter:
     def _read(
         self, readers: dict[Hashable, Reader], name: Hashable, columns: Mapping[Hashable, Any]
     ) -> Column:
+        reader, column = readers[name], columns[name]
+        if isinstance(reader, Objects) and isinstance(column, list):
+            return as_objects(column)  # rows that happen to be alike must not be stacked
         with self._blaming(name):
-            return readers[name].read(as_values(columns[name]))
+            return reader.read(as_values(column))
 
     def _join_scalars(self, batch: Any) -> Column | None:
         """Join many plain columns in one call, outside the GIL, or return None if they are not."""

@@ -97,10 +97,13 @@ def _copy(value: Any) -> Any:
         return kind(value if set(map(type, value)) <= _IMMUTABLE else map(_copy, value))
     if kind in _IMMUTABLE:
         return value
-    if isinstance(value, Tensor):
-        return value.clone()
-    has_copy = isinstance(value, np.ndarray | set) or is_instance(value, "PIL.Image.Image")
-    return value.copy() if has_copy else value
+    if isinstance(value, Tensor):  # one on a GPU would be written on another stream than the user's
+        return value.clone() if value.is_cpu else value
+    if is_instance(value, "PIL.Image.Image") and not getattr(value, "is_animated", False):
+        image = value.copy()
+        image.format, image.filename = value.format, getattr(value, "filename", "")
+        return image
+    return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
 def first_present(rows: Any) -> Any:
@@ -164,7 +167,8 @@ def as_row(row: Any) -> np.ndarray | None:
         return to_host(row)
     if is_instance(row, "decimal.Decimal"):
         return np.asarray(float(row))
-    if not isinstance(row, np.ndarray | np.generic | list | tuple | int | float | complex):
+    is_plain = isinstance(row, np.ndarray | np.generic | list | tuple | int | float | complex)
+    if not (is_plain or is_instance(row, "pandas.Series")):
         return None
     try:
         array = np.asarray(row)

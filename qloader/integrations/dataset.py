@@ -23,7 +23,7 @@ from qloader.loader import QuantumDataLoader
 from qloader.pipeline.buffer import select
 from qloader.pipeline.order import Order
 from qloader.pipeline.reader import Reader
-from qloader.pipeline.threads import Crew
+from qloader.pipeline.threads import Ahead, Crew
 from qloader.sources.base import Stream, Table
 from qloader.sources.samples import can_restart
 
@@ -152,7 +152,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
             if order is None:
                 return
             reader.warn_of_layout(order)
-            for stage in reader.stages(order, *start.position, crew):
+            for stage in Ahead(crew, "qloader.gather", reader.stages(order, *start.position, crew)):
                 numbers = stage.source_rows()
                 for rows in starmap(slice, pairwise(accumulate(stage.sizes, initial=0))):
                     yield self._parcel(select(stage.block, rows), numbers[rows])

@@ -125,15 +125,17 @@ class Ring:
         return slots
 
 
-def gather(block: Block, index: np.ndarray, allocate: Allocate, pool: Executor) -> Block:
-    """Copy the rows at `index` into memory of their own."""
+def gather(
+    block: Block, index: np.ndarray, allocate: Allocate, pool: Executor, is_reused: bool
+) -> Block:
+    """Copy the rows at `index` into memory of their own, and their objects if they come again."""
     copies: list[tuple[np.ndarray, np.ndarray]] = []
 
     def prepare(column: Column) -> Column:
         if isinstance(column, Tensor):
             return column[torch.from_numpy(index)]
         if column.dtype == object:
-            return copy_objects(column[index])  # or a user's edit would show in the next epoch
+            return copy_objects(column[index]) if is_reused else column[index]
         out = allocate((len(index), *column.shape[1:]), np.dtype(column.dtype.name))
         copies.append((column, out))
         return out

@@ -117,14 +117,14 @@ class Reader:
         else:
             cuts = _cut_stream(source, _stream_order(source, order), epoch, crew)
 
-        count = 0
+        count, is_reused = 0, isinstance(source, Table) and source.stable
         with ThreadPoolExecutor(COPIERS, "qloader.gather") as pool:
             for cut in cuts:
                 count = cut.batch + len(cut.sizes)
                 if count > batch:
                     skip = max(batch - cut.batch, 0)
                     yield Stage(
-                        gather(cut.block, cut.slots, allocate, pool),
+                        gather(cut.block, cut.slots, allocate, pool, is_reused),
                         cut.sizes,
                         skip,
                         cut.source_rows,

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch import Tensor, distributed
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from qloader.columns.arrays import Numbers, Stacked
 from qloader.columns.choice import Columns
@@ -46,10 +46,10 @@ class LoaderStream(BatchStream):
                 self.converter.kept[name] = Stacked(reader.shape, reader.dtype, is_feature=False)
         with suppress(TypeError):
             self.length = len(loader)
-        self._settings = _settings(loader)
+        self._loader = loader
 
     def identity(self) -> dict[str, Any]:
-        identity = super().identity() | self._settings
+        identity = super().identity() | _settings(self._loader)
         del identity["row_bytes"]  # it follows the first batch's padding, and decides nothing
         return identity
 
@@ -108,10 +108,10 @@ class _Passes:
                         "A newer pass has taken over this DataLoader's persistent workers. "
                         "For two passes at once, set persistent_workers=False."
                     )
-                batch = next(batches, None)
-            if batch is None:
+                taken = list(islice(batches, 1))
+            if not taken:
                 return
-            yield batch
+            yield taken.pop()
 
     def _started(self, loader: DataLoader, drawing: AbstractContextManager[None]) -> Iterator[Any]:
         """Yield the batches. The first, for which the order is drawn, is read within `drawing`."""
@@ -132,20 +132,20 @@ class _Passes:
 
 
 def _settings(loader: DataLoader) -> dict[str, Any]:
-    """What decides a `DataLoader`'s batches, as far as torch's own attributes tell."""
-    batcher, sampler = loader.batch_sampler, next(s for s in _samplers(loader) if s is not None)
-    settings = {"sampler": type(sampler).__name__}
-    owners = {
-        "batch_size": batcher,
-        "drop_last": batcher,
-        **dict.fromkeys(("seed", "shuffle", "num_replicas", "replacement"), sampler),
-    }
-    numbers = {name: getattr(owner, name, None) for name, owner in owners.items()}
-    with suppress(TypeError):
-        numbers["rows"] = len(loader.dataset)  # type: ignore[arg-type]
+    """What decides a `DataLoader`'s batches and is the same on all ranks, as far as torch tells."""
+    batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = getattr(batcher, "sampler", loader.sampler)
+    numbers = {name: getattr(batcher, name, None) for name in ("batch_size", "drop_last")}
+    numbers |= {name: getattr(sampler, name, None) for name in ("shuffle", "replacement")}
     if isinstance(loader.dataset, IterableDataset):  # each worker makes batches of its own rows
         numbers["num_workers"] = max(loader.num_workers, 1)
-    return settings | {name: int(n) for name, n in numbers.items() if isinstance(n, Integral)}
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    if isinstance(sampler, DistributedSampler) or not has_ranks:  # else each may have its own
+        numbers["seed"] = getattr(sampler, "seed", None)
+        with suppress(TypeError, NotImplementedError):
+            numbers["rows"] = len(loader.dataset)  # type: ignore[arg-type]
+    known = {name: int(number) for name, number in numbers.items() if isinstance(number, Integral)}
+    return {"sampler": type(sampler).__name__, **known}
 
 
 def _samplers(loader: DataLoader) -> list[Any]:

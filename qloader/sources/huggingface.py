@@ -14,7 +14,7 @@ from qloader.errors import InputError
 from qloader.sources.converted import PROBE_ROWS
 from qloader.sources.gather import Gather, gatherer
 from qloader.sources.memory import ArrowStore
-from qloader.sources.samples import SampleStore
+from qloader.sources.samples import SampleStore, collated
 from qloader.sources.stores import Store, StoreTable, steps
 from qloader.sources.streams import BatchStream
 
@@ -55,6 +55,8 @@ def open_iterable(dataset: Any, columns: Columns) -> BatchStream:
     def batches(rows: int, epoch: int) -> Iterator[Any]:
         view = dataset.with_format("arrow" if in_arrow else None)
         view.set_epoch(epoch)
+        if not in_arrow:  # datasets' own batches would hold a reused array many times over
+            return collated(view)
         return view.iter(batch_size=rows if is_columnar else min(rows, _STREAMED_ROWS))
 
     is_split = dataset._distributed is not None

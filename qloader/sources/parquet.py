@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import prod
 from typing import Any
 
@@ -52,15 +52,22 @@ class ParquetStore(Store):
         for index, path in enumerate(paths):
             self._leaves.setdefault(path[0], []).append(index)
         self._nested = {index: path[0] for index, path in enumerate(paths) if len(path) > 1}
+        schema = self.layout.schema
+        self._categorical = {
+            field.name for field in schema if field.type.num_fields and "dictionary<" in str(field)
+        }
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         first = bisect_right(self._starts, start) - 1
         groups = range(first, bisect_left(self._starts, stop))
         leaves = self._leaves_of(names)
         step = min(step, self._most_rows(groups, leaves))
+        # pyarrow 25 and older cannot join the groups of a list or struct of categories.
+        together = [groups] if self._categorical.isdisjoint(names) else [[g] for g in groups]
         row = self._starts[first]
         with self._reader(len(leaves)) as reader:
-            for batch in reader.iter_batches(step, groups, leaves, use_threads=False):
+            runs = (reader.iter_batches(step, run, leaves, use_threads=False) for run in together)
+            for batch in chain.from_iterable(runs):
                 if row + len(batch) > start:
                     skip = max(0, start - row)
                     yield batch.slice(skip, stop - row - skip)

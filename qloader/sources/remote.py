@@ -9,7 +9,7 @@ from urllib.parse import unquote
 _USER = re.compile(r"(\w\w://?)([^/]*|[^/:]*:(?!\d+/|:)[^@]*)@")
 _QUERY = re.compile(r"(https?:/[^?#]*)[?#].*", re.DOTALL)
 _SIGNATURE = re.compile(r"(\w\w:/[^?]*)\?[^=/]*=.*", re.DOTALL)
-_URL_IN_TEXT = re.compile(r"\w+://[^\s'\"]*")
+_URL_IN_TEXT = re.compile(r"\w+://(?:[^\s@]*@)?[^\s'\"]*")
 
 
 def redact(url: str) -> str:

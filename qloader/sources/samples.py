@@ -97,7 +97,7 @@ def open_samples(samples: Iterable[Any], columns: Columns) -> BatchStream:
     name, restarts = type(samples).__name__, can_restart(samples)
     stream = BatchStream(
         name,
-        lambda: _collated(until_stopped(iter(samples))),
+        lambda: collated(samples),
         columns,
         restarts=restarts,
         owners=[samples],
@@ -128,6 +128,11 @@ def unwrap_subset(dataset: Any) -> tuple[Any, np.ndarray | None]:
         raise InputError(f"The Subset takes row {outside[0]} of a data set of {rows} rows.")
     indices[indices < 0] += rows
     return base, indices if outer is None else outer[indices]
+
+
+def collated(source: Iterable[Any]) -> Iterator[Any]:
+    """Start on an iterable of samples, and give them in batches."""
+    return _collated(until_stopped(iter(source)))
 
 
 def _collated(samples: Iterator[Any]) -> Iterator[Any]:
