@@ -388,6 +388,7 @@ def test_credentials_are_never_shown(tmp_path, server):
         ("https://me:p@ss@host:80/a?token", "https://host:80/a"),
         ("http:/me:secret@host/a?sig=1", "http:/host/a"),
         ("http://me:my secret@host/a?name=it's a&sig=1", "http://host/a"),
+        ("git+x://me:secret@host/a?sig=1", "git+x://host/a"),
         ("C:/me@home/a", "C:/me@home/a"),
         ("zip://a::https://token@host/b.zip?sig=1&x=2", "zip://a::https://host/b.zip"),
         ("hf://datasets/me/name@main/part-?.parquet", "hf://datasets/me/name@main/part-?.parquet"),

@@ -5,10 +5,10 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-# `Path` leaves a URL one slash, and a Windows drive has one letter.
-_USER = re.compile(r"(\w\w://?)([^/]*|[^/:]*:(?!\d+/|:)[^@]*)@")
+_START = r"(?:://|\w\w:/(?!/))"  # `Path` leaves one slash, and a Windows drive has one letter
+_USER = re.compile(rf"({_START})([^/]*|[^/:]*:(?!\d+/|:)[^@]*)@")
 _QUERY = re.compile(r"(https?:/[^?#]*)[?#].*", re.DOTALL)
-_SIGNATURE = re.compile(r"(\w\w:/[^?]*)\?[^=/]*=.*", re.DOTALL)
+_SIGNATURE = re.compile(rf"({_START}[^?]*)\?[^=/]*=.*", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"\w+://(?:[^\s@]*@)?[^\s'\"]*")
 
 
