@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from qloader.columns.batches import snapshot
 from qloader.columns.choice import Columns
 from qloader.columns.transformers import apply_function
 from qloader.encoding.methods import Method
@@ -247,8 +248,7 @@ class QuantumDataLoader:
             assert source.first_row is not None
             row = source.first_row
         lanes = Lanes(self._encoding.default_device())
-        row = row.clone() if isinstance(row, torch.Tensor) else row.copy()
-        return apply_function(self._transform, lanes.upload(row)).shape[1]
+        return apply_function(self._transform, lanes.upload(snapshot(row))).shape[1]
 
     def _batches(self, run: _Pass) -> Iterator[Any]:
         if (finished := lookahead.finished_epochs()) is not None:

@@ -20,7 +20,7 @@ from qloader.columns.values import (
     is_list,
     number_type,
     numpy_type,
-    to_host,
+    on_host,
 )
 from qloader.errors import InputError, RowError
 
@@ -212,8 +212,7 @@ class Objects:
             if values.type in (pa.string(), pa.large_string(), pa.string_view()):
                 return values.to_numpy(zero_copy_only=False)
             return as_objects(values.to_pylist())
-        if isinstance(values, Tensor):
-            values = to_host(values)
+        values = on_host(values)
         if values.ndim == 1 and values.dtype.kind in "OSTU":
             return values.astype(object, copy=False)
         return as_objects(values)

@@ -157,8 +157,12 @@ def number_type(values: Values) -> np.dtype | None:
         return None if row is None else number_type(row)
     if values.dtype == np.longdouble:
         return np.dtype(np.float64)
-    # By name, which drops a foreign byte order, and C's second uint64 that torch does not know.
-    return np.dtype(values.dtype.name) if values.dtype.kind in "biufc" else None
+    return plain_type(values.dtype) if values.dtype.kind in "biufc" else None
+
+
+def plain_type(dtype: np.dtype) -> np.dtype:
+    """Drop a foreign byte order, and C's second uint64, which torch does not know."""
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
 
 
 def as_row(row: Any) -> np.ndarray | None:

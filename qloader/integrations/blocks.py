@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qloader.columns.batches import columns_of
+from qloader.columns.batches import columns_of, snapshot
 from qloader.columns.block import Block, Column
 from qloader.columns.choice import Columns
 from qloader.columns.converter import Converter
@@ -51,7 +51,7 @@ def encode_features(
 ) -> Tensor:
     """Encode a block's features on the current stream. `locate` gives an error its place."""
     if transform is not None:  # it may work in place, and the features may be the user's memory
-        features = features.clone() if isinstance(features, Tensor) else features.copy()
+        features = snapshot(features)
     rows = apply_function(transform, to_device(as_tensor(features), device))
     try:
         return encoding.plan(rows.shape[1], device).run(rows, encoding.validate)

@@ -21,7 +21,7 @@ from qloader.integrations.epochs import SharedEpochs, Start
 from qloader.integrations.workers import as_only_worker, this_worker, worker_order
 from qloader.loader import QuantumDataLoader
 from qloader.pipeline.buffer import select
-from qloader.pipeline.order import Order
+from qloader.pipeline.order import Order, total_rows
 from qloader.pipeline.reader import Reader
 from qloader.pipeline.threads import Ahead, Crew
 from qloader.sources.base import Stream, Table
@@ -107,7 +107,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
         opened = super()._open(source, columns)
         self._is_stream = isinstance(opened, Stream)
         self._is_one_shot = self._is_stream and is_one_shot
-        self._rows = opened.part_rows.sum() if isinstance(opened, Table) else None
+        self._rows = total_rows(opened) if isinstance(opened, Table) else None
         return opened
 
     def _for_dataloader(self, batches: Iterator[Any], encoded: bool) -> Iterator[Any]:
@@ -129,9 +129,9 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
                 "worker cannot start it again. Pass num_workers=0."
             )
         source = super()._open(*self._arguments)
-        if isinstance(source, Table) and source.part_rows.sum() != self._rows:
+        if isinstance(source, Table) and total_rows(source) != self._rows:
             raise InputError(
-                f"{source.name} had {self._rows} rows and now has {source.part_rows.sum()}. "
+                f"{source.name} had {self._rows} rows and now has {total_rows(source)}. "
                 "Make a new QuantumDataset."
             )
         return Reader(source)

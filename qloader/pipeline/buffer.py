@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qloader.columns.block import Block, Column
-from qloader.columns.values import copy_objects, on_host
+from qloader.columns.values import copy_objects, on_host, plain_type
 from qloader.pipeline.threads import Crew
 from qloader.profiling import label
 from qloader.sources.stopping import Stopped
@@ -136,7 +136,7 @@ def gather(
             return column[torch.from_numpy(index)]
         if column.dtype == object:
             return copy_objects(column[index]) if is_reused else column[index]
-        out = allocate((len(index), *column.shape[1:]), np.dtype(column.dtype.name))
+        out = allocate((len(index), *column.shape[1:]), plain_type(column.dtype))
         copies.append((column, out))
         return out
 

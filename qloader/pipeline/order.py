@@ -62,20 +62,21 @@ class Spans:
 
     def source_rows(self, table: Table, positions: np.ndarray) -> np.ndarray:
         """The rows at these positions, counted over the whole table."""
-        shift = self._first_rows(table) - self.positions
-        return positions + shift[np.searchsorted(self.positions, positions, side="right") - 1]
+        spans = np.searchsorted(self.positions, positions, side="right") - 1
+        return positions + self._shifts(table)[spans]
 
     def in_source_order(self, table: Table) -> "Spans":
         return self[np.argsort(self._first_rows(table))]
 
     def joined(self, table: Table) -> "Spans":
         """The same positions in fewer spans: small neighbours become one, even across parts."""
-        shift, stretch = (
-            self._first_rows(table) - self.positions,
-            self.positions // table.quick_rows,
-        )
+        shift, stretch = self._shifts(table), self.positions // table.quick_rows
         firsts = np.flatnonzero(np.diff(shift, prepend=0) | np.diff(stretch, prepend=-1))
         return Spans(self.part[firsts], self.start[firsts], np.add.reduceat(self.rows, firsts))
+
+    def _shifts(self, table: Table) -> np.ndarray:
+        """What turns a position in each span into its row in the table."""
+        return self._first_rows(table) - self.positions
 
     def _first_rows(self, table: Table) -> np.ndarray:
         return _starts(table.part_rows)[self.part] + self.start

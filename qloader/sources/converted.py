@@ -9,7 +9,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from qloader.columns.converter import Converter
-from qloader.columns.values import as_row, as_values, holds_objects, is_list, number_type, to_host
+from qloader.columns.values import as_row, as_values, holds_objects, is_list, number_type, on_host
 from qloader.sources.base import Source
 
 BLOCK_BYTES = 4 * 2**20
@@ -51,8 +51,7 @@ def digest_rows(column: Any) -> bytes:
         if not is_plain:
             return sha256(repr(values.to_pylist()).encode()).digest()
         values = values.to_numpy(zero_copy_only=False)
-    if isinstance(values, Tensor):
-        values = to_host(values)
+    values = on_host(values)
     if holds_objects(values) or values.dtype.kind == "T":
         return sha256(b"".join(map(_content, values))).digest()
     return sha256(np.asarray(values).tobytes()).digest()
