@@ -1,6 +1,7 @@
 """How a pass turns into reads: few of them, no larger than needed, and with nothing left open."""
 
 import gc
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -24,6 +25,7 @@ from qloader.pipeline.buffer import Ring
 from qloader.pipeline.order import Order
 from qloader.sources import open_source
 from qloader.sources.parquet import ParquetStore
+from qloader.sources.parquet.dense import DenseColumn
 from qloader.sources.paths import File
 
 
@@ -119,8 +121,9 @@ def test_wide_rows_are_probed_sparingly_unless_another_column_may_be_ragged(tmp_
     assert list(next(iter(loader))["kept"]) == kept
 
 
+@pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("writer", ["pyarrow", "polars", "duckdb"])
-def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, writer):
+def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, writer, dense):
     values = np.random.default_rng(0).random(2**22)
     data, path = pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 64)}), tmp_path / "a"
     if writer == "pyarrow":
@@ -132,7 +135,11 @@ def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, write
     source = open_source(path, Columns())
     gc.collect()  # or what earlier tests left could be freed along the way
     source.step, before = 64, pa.total_allocated_bytes()
-    peak = max(pa.total_allocated_bytes() for _ in source.read(0, 0, source.part_rows[0]))
+    tracemalloc.start()
+    with patch.object(DenseColumn, "width", return_value=64 if dense else None):
+        found = source.read(0, 0, source.part_rows[0])
+        peak = max(pa.total_allocated_bytes() + tracemalloc.get_traced_memory()[0] for _ in found)
+    tracemalloc.stop()
     assert 0.75 < source.decoder_bytes / (peak - before) < 5
 
 

@@ -1,12 +1,13 @@
-"""Parquet files."""
+"""One Parquet file as a store."""
 
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,13 +16,19 @@ from qloader.columns import values
 from qloader.columns.arrays import row_shape
 from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
+from qloader.sources.parquet.dense import DenseColumn
+from qloader.sources.parquet.pages import Irregular
 from qloader.sources.paths import File
-from qloader.sources.stores import Store
+from qloader.sources.stores import Store, steps
 
 _PROBE_VALUES = 2**16
 # A footer gives no page's size. Most writers stop at about 1 MiB, and these go on.
 _PAGE_BYTES = 5 * 2**18
 _LARGE_PAGE_BYTES = {"DuckDB": 2**27, "fastparquet": 2**31}
+_DENSE_BYTES = 4 * _PAGE_BYTES  # more, where pages of values take over from a dictionary's
+_NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
+
+_Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
 
 # Opening a reader hands the GIL over more often than reading a row group does. So a thread keeps
 # the last one that it used, until it moves to another file or ends.
@@ -56,24 +63,21 @@ class ParquetStore(Store):
         self._categorical = {
             field.name for field in schema if field.type.num_fields and "dictionary<" in str(field)
         }
+        self._dense: dict[Hashable, DenseColumn] = {}
+        for leaf, name in self._nested.items():
+            # A server would take a request for each page.
+            if file.is_local and len(fields := schema.get_all_field_indices(name)) == 1:
+                stored = self._footer.schema.column(leaf)
+                if column := DenseColumn.of(schema.field(fields[0]).type, leaf, stored):
+                    self._dense[name] = column
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        first = bisect_right(self._starts, start) - 1
-        groups = range(first, bisect_left(self._starts, stop))
-        leaves = self._leaves_of(names)
-        step = min(step, self._most_rows(groups, leaves))
-        # pyarrow 25 and older cannot join the groups of a list or struct of categories.
-        together = [groups] if self._categorical.isdisjoint(names) else [[g] for g in groups]
-        row = self._starts[first]
-        with self._reader(len(leaves)) as reader:
-            runs = (reader.iter_batches(step, run, leaves, use_threads=False) for run in together)
-            for batch in chain.from_iterable(runs):
-                if row + len(batch) > start:
-                    skip = max(0, start - row)
-                    yield batch.slice(skip, stop - row - skip)
-                row += len(batch)
-                if row >= stop:
-                    return
+        try:
+            for batch in self._read(self._with_dense, start, stop, names, step):
+                yield batch
+                start += len(batch)
+        except Irregular:
+            yield from self._read(self._decoded, start, stop, names, step)
 
     def head(self, names: list[Hashable]) -> Iterator[Any]:
         # `names` starts with a feature, whose rows must all be like the first.
@@ -82,11 +86,11 @@ class ParquetStore(Store):
             if (shape := row_shape(first)) is not None:
                 self.check_sizes({names[0]: prod(shape)})
         leaves = self._leaves_of(names)
-        if {self._nested[leaf] for leaf in self._nested.keys() & leaves} != {names[0]}:
-            return super().head(names)
-        # No other column can be ragged, so a wide feature need not be decoded many times over.
-        rows = _PROBE_VALUES // self._width(leaves[0], range(1))
-        return self.read(0, self.rows, names, min(max(rows, 1), PROBE_ROWS))
+        rows = PROBE_ROWS
+        if {self._nested[leaf] for leaf in self._nested.keys() & leaves} == {names[0]}:
+            # No other column can be ragged, so a wide feature need not be decoded many times over.
+            rows = _PROBE_VALUES // self._width(leaves[0], range(1))
+        return self._read(self._decoded, 0, self.rows, names, min(max(rows, 1), PROBE_ROWS))
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         for name, size in sizes.items():
@@ -105,6 +109,58 @@ class ParquetStore(Store):
                 if chunk.num_values - (self.groups[group] - 1) * size > values.MAX_WIDTH:
                     return group, chunk.num_values
         return None
+
+    def _read(
+        self, decode: _Decode, start: int, stop: int, names: list[Hashable], step: int
+    ) -> Iterator[Any]:
+        """Decode the groups that hold these rows, and drop their other rows."""
+        groups = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
+        step = min(step, self._most_rows(groups, self._leaves_of(names)))
+        row = self._starts[groups.start]
+        for batch in decode(groups, names, step):
+            if row + len(batch) > start:
+                skip = max(0, start - row)
+                yield batch.slice(skip, stop - row - skip)
+            row += len(batch)
+            if stop <= row < self._starts[groups.stop]:
+                return
+
+    def _decoded(self, groups: range, names: list[Hashable], step: int) -> Iterator[Any]:
+        """The groups as pyarrow reads them."""
+        leaves = self._leaves_of(names)
+        # pyarrow 25 and older cannot join the groups of a list or struct of categories.
+        together = [groups] if self._categorical.isdisjoint(names) else [[g] for g in groups]
+        with self._reader(len(leaves)) as reader:
+            for run in together:
+                yield from reader.iter_batches(step, run, leaves, use_threads=False)
+
+    def _with_dense(self, groups: range, names: list[Hashable], step: int) -> Iterator[Any]:
+        """The same batches, with their lists of one length taken straight from the pages."""
+        footers = {group: self._footer.row_group(group) for group in groups}
+        columns = {name: self._dense[name] for name in names if name in self._dense}
+        widths = {name: w for name, column in columns.items() if (w := column.width(footers))}
+        if not widths:
+            raise Irregular
+        others = [name for name in names if name not in widths]
+        if self._leaves_of(others):
+            batches = self._decoded(groups, others, step)
+        else:
+            rows = steps(self._starts[groups.start], self._starts[groups.stop], step)
+            batches = (_NO_COLUMNS.slice(0, stop - start) for start, stop in rows)
+        with self._file.open() as handle:
+            lists = {
+                name: columns[name].lists(handle, footers, width, partial(self._flat, name))
+                for name, width in widths.items()
+            }
+            for batch in batches:
+                for name, take in lists.items():
+                    batch = batch.append_column(name, take(len(batch)))
+                yield batch
+
+    def _flat(self, name: Hashable, group: int, step: int) -> Iterator[pa.Array]:
+        """The values in a group's lists, as pyarrow reads them."""
+        for batch in self._decoded(range(group, group + 1), [name], step):
+            yield batch.column(0).flatten()
 
     @contextmanager
     def _reader(self, columns: int) -> Iterator[pq.ParquetReader]:
@@ -147,7 +203,8 @@ class ParquetStore(Store):
         # Beside its page, a column has a dictionary, or the page as it was compressed.
         # A small column is mostly dictionary, which is held as stored, unpacked and decoded.
         group = min(self._group_bytes, row_bytes * max(self.groups, default=0))
-        return min(2 * pages, 3 * group)
+        dense = len(self._dense.keys() & names) * _DENSE_BYTES
+        return min(2 * pages + dense, 3 * group)
 
     def _most_rows(self, groups: range, leaves: list[int]) -> int:
         """Bound a batch by the footer's count of values, as a tiny file can hold huge lists."""

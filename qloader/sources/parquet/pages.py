@@ -1,0 +1,116 @@
+"""A Parquet column's data pages, cut into their levels and values."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")  # with the others, unpacking is the cost anyway
+
+_HEADER_BYTES = 512  # several times what the header of a page of numbers takes
+_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3  # kinds of page
+_PLAIN, _RLE = 0, 3  # encodings
+_TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12  # Thrift's compact types
+
+
+class Irregular(Exception):
+    """The data is unusual or damaged, so it is for pyarrow to read or to refuse."""
+
+
+class Page(NamedTuple):
+    entries: int  # values, with the nulls and empty lists among them
+    repetitions: bytes  # levels that tell where lists begin
+    definitions: bytes  # levels that tell which entries are values
+    values: memoryview | None  # None unless they are stored as they lie in memory
+
+
+def data_pages(handle: pa.NativeFile, chunk: Any) -> Iterator[Page]:
+    """Yield the pages of a column of lists in one row group."""
+    offset, entries = chunk.data_page_offset, chunk.num_values
+    end = offset + chunk.total_compressed_size
+    try:
+        ahead = handle.read_at(_HEADER_BYTES, offset)
+        while entries > 0:
+            header, header_size = _struct(ahead, 0)
+            kind, size, checksum = header[1], header[3], header.get(4)
+            offset += header_size
+            if not 0 <= size <= end - offset:
+                raise Irregular
+            stored = memoryview(handle.read_at(size + _HEADER_BYTES, offset))
+            stored, ahead, offset = stored[:size], bytes(stored[size:]), offset + size
+            if checksum is not None and zlib.crc32(stored) != checksum % 2**32:
+                raise Irregular
+            if kind != _DICTIONARY:
+                page = {_DATA: _page, _DATA_V2: _page_v2}[kind](header, stored, chunk.compression)
+                if not 0 < page.entries <= entries:
+                    raise Irregular
+                entries -= page.entries
+                del stored
+                yield page
+    except (LookupError, TypeError, ValueError, OSError) as error:
+        raise Irregular from error
+
+
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """The unsigned number at `at`, and where it ends."""
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value, at
+    raise Irregular
+
+
+def _page(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
+    """All of it is compressed, and each kind of level follows its own size."""
+    entries, encoding, *level_encodings = (header[5][field] for field in (1, 2, 3, 4))
+    if level_encodings != [_RLE, _RLE]:
+        raise Irregular
+    rest, levels = _unpack(stored, header[2], codec), []
+    for _ in level_encodings:
+        end = 4 + int.from_bytes(rest[:4], "little")
+        levels.append(bytes(rest[4:end]))
+        rest = rest[end:]
+    return Page(entries, levels[0], levels[1], rest if encoding == _PLAIN else None)
+
+
+def _page_v2(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
+    """Only its values are compressed, if any, and the header has the levels' sizes."""
+    entries, encoding, definitions, repetitions = (header[8][field] for field in (1, 4, 5, 6))
+    end, values = repetitions + definitions, None
+    if encoding == _PLAIN:
+        is_packed = header[8].get(7, True)
+        values = _unpack(stored[end:], header[2] - end, codec) if is_packed else stored[end:]
+    return Page(entries, bytes(stored[:repetitions]), bytes(stored[repetitions:end]), values)
+
+
+def _unpack(stored: memoryview, size: int, codec: str) -> memoryview:
+    if codec == "UNCOMPRESSED":
+        return stored
+    if size < 0 or (codec == "SNAPPY" and varint(stored, 0)[0] != size):
+        raise Irregular  # pyarrow would hand back bytes that it never wrote
+    return memoryview(pa.decompress(stored, size, codec, asbytes=True))
+
+
+def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+    """The numbers, flags and structs of a Thrift struct, by field number, and where it ends."""
+    fields: dict[int, Any] = {}
+    field = 0
+    while tag := data[at]:
+        step, kind = divmod(tag, 16)
+        if not step or kind not in (_TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT):
+            raise Irregular
+        field, at = field + step, at + 1
+        if kind == _STRUCT:
+            fields[field], at = _struct(data, at)
+        elif kind in (_TRUE, _FALSE):
+            fields[field] = kind == _TRUE
+        else:
+            number, at = varint(data, at)
+            if kind == _BINARY:
+                at += number
+            else:
+                fields[field] = (number >> 1) ^ -(number & 1)
+    return fields, at + 1
