@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from qloader.encoding.devices import empty_rows, parse_device, resolve_device
 from qloader.encoding.methods import Method, find_method
-from qloader.encoding.operators import describe, encode_op, encode_transformed
+from qloader.encoding.operators import EncodeFunction, describe, encode_op, encode_transformed
 from qloader.encoding.plan import Encoding, Plan
 from qloader.encoding.rows import as_rows, as_tensor
 from qloader.errors import InputError
@@ -61,9 +61,11 @@ def encode(
         if num_qubits and x.shape == (0, 0):  # an empty list has no width to plan for
             return empty_rows(0, 1 << num_qubits, dtype, target)
         raise
-    if x.requires_grad and torch.is_grad_enabled():
-        return _through_operator(x, *settings, validate)
-    return plan.run(x.detach() if x.requires_grad else x, validate)
+    if not x.requires_grad:
+        return plan.run(x, validate)
+    if torch.is_grad_enabled() and find_method(method).differentiable:
+        return EncodeFunction.apply(x.to(target), plan, validate)
+    return plan.run(x.detach(), validate)
 
 
 def _is_transformed() -> bool:

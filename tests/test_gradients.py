@@ -62,6 +62,20 @@ def test_torch_func_agrees_with_the_closed_form(method, engine):
         torch.testing.assert_close(actual.double(), expected, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("method", ["amplitude", "angle", "iqp"])
+def test_a_batch_of_gradients_at_once(method):
+    x = torch.rand(2, 3, dtype=torch.float64, requires_grad=True)
+    states = encode(x, method, num_qubits=3 if method == "angle" else 2, dtype=torch.complex128)
+    grads = torch.randn(4, *states.shape, dtype=states.dtype)
+
+    def gradient(grad, **options):
+        return torch.autograd.grad(states, x, grad, retain_graph=True, **options)[0]
+
+    expected = torch.stack([gradient(grad) for grad in grads])
+    torch.testing.assert_close(gradient(grads, is_grads_batched=True), expected)
+    torch.testing.assert_close(torch.vmap(gradient)(grads), expected)
+
+
 def test_values_are_checked_under_vmap():
     encoder = torch.func.vmap(QuantumEncoder("basis", num_qubits=2))
     assert torch.equal(encoder(torch.arange(4)).real, torch.eye(4).unsqueeze(1))

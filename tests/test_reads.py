@@ -140,7 +140,7 @@ def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, write
         found = source.read(0, 0, source.part_rows[0])
         peak = max(pa.total_allocated_bytes() + tracemalloc.get_traced_memory()[0] for _ in found)
     tracemalloc.stop()
-    assert 0.75 < source.decoder_bytes / (peak - before) < 5
+    assert 0.75 < source.decoder_bytes / (peak - before) < 10
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -1,6 +1,7 @@
 """Encoding as a torch operator, which autograd and `torch.compile` see as one step.
 
-Operators take plain values only, so the settings travel as JSON.
+Operators take plain values only, so the settings travel as JSON. That and torch's dispatcher take
+longer than a small batch does, so plain autograd gets a `Function` instead.
 """
 
 import json
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from qloader.encoding.gradients import features_gradient
 from qloader.encoding.methods import Method, find_method, require_qubits
-from qloader.encoding.plan import Encoding
+from qloader.encoding.plan import Encoding, Plan
 from qloader.encoding.traceable import traceable_states
 
 
@@ -54,15 +55,18 @@ def _encoding(description: str) -> Encoding:
     return Encoding(method, num_qubits, dtype, *settings)
 
 
+def _plan(x: Tensor, description: str) -> Plan:
+    return _encoding(description).plan(x.shape[1], x.device)
+
+
 @torch.library.custom_op("qloader::encode", mutates_args=())
 def encode_op(x: Tensor, description: str) -> Tensor:
-    encoding = _encoding(description)
-    return encoding.plan(x.shape[1], x.device).run(x, encoding.validate)
+    return _plan(x, description).run(x, _encoding(description).validate)
 
 
 @torch.library.custom_op("qloader::encode_backward", mutates_args=())
 def _backward_op(x: Tensor, grad: Tensor, description: str) -> Tensor:
-    return features_gradient(_encoding(description).plan(x.shape[1], x.device), x, grad)
+    return features_gradient(_plan(x, description), x, grad)
 
 
 @encode_op.register_fake
@@ -87,9 +91,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     (x,), description = ctx.saved_tensors, ctx.description
     if not torch.is_grad_enabled():
         return _backward_op(x, grad, description), None
-    # With `create_graph`, the gradient needs a graph of its own. A view has none of x's hooks.
-    x = x.view_as(x)
-    return torch.autograd.grad(_traceable(x, description), x, grad, create_graph=True)[0], None
+    return _traced_gradient(_plan(x, description), x, grad), None
+
+
+def _traced_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
+    """The gradient through a recorded graph, which `create_graph` and `vmap` can follow."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = x.view_as(x)  # a view has none of x's hooks
+        states = traceable_states(plan.primitive, x, plan.dtype)
+    return torch.autograd.grad(states, x, grad, create_graph=create_graph)[0]
 
 
 encode_op.register_autograd(_backward, setup_context=_save)
@@ -106,10 +117,22 @@ def encode_transformed(x: Tensor, description: str) -> Tensor:
     states = encode_op(x.detach(), description)
     if not x.is_floating_point() or not find_method(_encoding(description).method).differentiable:
         return states
-    traced = _traceable(x, description)
+    plan = _plan(x, description)
+    traced = traceable_states(plan.primitive, x, plan.dtype)
     return states + (traced - traced.detach())
 
 
-def _traceable(x: Tensor, description: str) -> Tensor:
-    encoding = _encoding(description)
-    return traceable_states(encoding.lower(x.shape[1]), x, encoding.dtype)
+class EncodeFunction(torch.autograd.Function):
+    """`Plan.run` under plain autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan, validate: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.plan = plan
+        return plan.run(x.detach(), validate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        is_plain = not torch.is_grad_enabled() and torch._C._has_storage(grad)  # unlike vmap's
+        gradient = features_gradient if is_plain else _traced_gradient
+        return gradient(ctx.plan, ctx.saved_tensors[0], grad), None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.checks import are_angles
-from qloader.primitives.product import kron, qubits
+from qloader.primitives.product import halves, qubits
 from qloader.primitives.quadratic import bit_table, coefficient_matrix, coefficients
 
 _CHUNK_BYTES = 4 << 20  # on the CPU, the states between two steps should stay in the cache
@@ -82,12 +82,8 @@ def _one_hot(base: int, places: Tensor, x: Tensor, states: Tensor, validate: boo
 
 def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> bool:
     """The outer product of a table for the high bits and one for the low bits."""
-    factors = qubits(primitive, x.double().flip(1) if primitive.big_endian else x)
-    (rows, n), half = x.shape, (x.shape[1] + 1) // 2
-    if n % 2:  # a qubit of ones evens out the halves, so that both are multiplied out at once
-        factors = torch.cat([factors, factors.new_ones(rows, 1, 2)], 1)
-    low, high = kron(factors.view(rows, 2, half, 2)).to(states.dtype).split(1, 1)
-    torch.mul(high.mT[:, : 1 << (n - half)], low, out=states.view(rows, -1, 1 << half))
+    low, high = halves(qubits(primitive, x.double()), states.dtype)
+    torch.mul(high.unsqueeze(2), low.unsqueeze(1), out=states.view(len(x), -1, low.shape[1]))
     return validate and not are_angles(primitive, x)
 
 

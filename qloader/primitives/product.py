@@ -9,21 +9,27 @@ from qloader.primitives import Product
 
 
 def qubits(primitive: Product, x: Tensor, slopes: bool = False) -> Tensor:
-    """`(rows, n, 2)`: each qubit's two amplitudes, or their derivatives by its feature."""
-    frequencies, constant, cosines, sines = _series(primitive, x.device)
-    angles = x.reshape(-1, 1) * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    if slopes:
-        parts = torch.mm(cos * frequencies, sines).addmm_(sin * frequencies, cosines, alpha=-1)
-    else:
-        parts = torch.addmm(constant, cos, cosines).addmm_(sin, sines)
-    return parts.view(torch.complex128).view(*x.shape, 2)
+    """`(rows, n, 2)`: the two amplitudes of each index bit's qubit.
+
+    With `slopes` there are four, of which the last two are their derivatives by its feature.
+    """
+    frequencies, constant, cosines, sines = _series(primitive, slopes, x.device)
+    angles = (x.flip(1) if primitive.big_endian else x).reshape(-1, 1) * frequencies
+    parts = torch.addmm(constant, angles.cos(), cosines).addmm_(angles.sin(), sines)
+    return parts.view(torch.complex128).view(*x.shape, -1)
+
+
+def halves(factors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The tensor products of the low and the high half of `(..., n, 2)` qubits."""
+    *lead, n, _ = factors.shape
+    if n % 2:  # a qubit of ones evens out the halves, so that both are multiplied out at once
+        factors = torch.cat([factors, factors.new_ones(*lead, 1, 2)], -2)
+    low, high = kron(factors.view(*lead, 2, -1, 2)).to(dtype).unbind(-2)
+    return low, high[..., : 1 << n // 2]
 
 
 def kron(factors: Tensor) -> Tensor:
     """The tensor product of `(..., n, 2)` qubits, with the first as the index's lowest bit."""
-    if factors.shape[-2] == 0:
-        return factors.new_ones(*factors.shape[:-2], 1)
     result, *others = factors.unsqueeze(-1).unbind(-3)
     for qubit in others:
         result = qubit * result.view(*qubit.shape[:-2], 1, -1)
@@ -31,10 +37,15 @@ def kron(factors: Tensor) -> Tensor:
 
 
 @cache
-def _series(primitive: Product, device: torch.device) -> tuple[Tensor, ...]:
+def _series(primitive: Product, slopes: bool, device: torch.device) -> tuple[Tensor, ...]:
     harmonics = torch.arange(1, len(primitive.sines) + 1, dtype=torch.float64, device=device)
-    weights = (
+    frequencies = primitive.frequency * harmonics
+    constant, cosines, sines = (
         torch.tensor(values, dtype=torch.complex128, device=device).view(torch.float64)
         for values in (primitive.constant, primitive.cosines, primitive.sines)
     )
-    return primitive.frequency * harmonics, *weights
+    if not slopes:
+        return frequencies, constant, cosines, sines
+    rates = frequencies[:, None]
+    pairs = (constant, 0 * constant), (cosines, rates * sines), (sines, -rates * cosines)
+    return frequencies, *(torch.cat(pair, -1) for pair in pairs)
