@@ -45,7 +45,10 @@ def compile_kernels(name):
         matrix_units = arch != 75 and (dtype == torch.complex64 or arch not in (86, 89))
         chip = kernels.Chip(dtype, amd, matrix_units)
         for method, n, width in jobs:
-            for launch in kernels.launches(Encoding(method, n).lower(width), chip):
+            launches = kernels.launches(primitive := Encoding(method, n).lower(width), chip)
+            if method in ("amplitude", "phase"):
+                launches += kernels.gradient_launches(primitive, chip)
+            for launch in launches:
                 kernel = launch.compile(torch.float32, True, chip, target)
                 code = kernel.asm["amdgcn" if amd else "ptx"]
                 yield {
@@ -68,9 +71,11 @@ def test_every_kernel_compiles_and_fits(name):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, __file__, name], env=environment)
     kernels = json.loads(output)
-    assert {kernel["kernel"] for kernel in kernels} >= {
-        f"{kind}_kernel" for kind in ("measure", "normalize", "one_hot", "product", "pass")
-    } | ({"fold_kernel"} if name != "sm_75" else set())
+    kinds = ["measure", "normalize", "one_hot", "product", "pass"]
+    kinds += ["normalize_gradient", "product_gradient"]
+    assert {kernel["kernel"] for kernel in kernels} >= {f"{kind}_kernel" for kind in kinds} | (
+        {"fold_kernel"} if name != "sm_75" else set()
+    )
     for kernel in kernels:
         assert kernel["has_matrix"] == kernel["wants_matrix"], kernel["case"]
         assert kernel["shared"] <= CHIPS[name][2], kernel["case"]

@@ -110,6 +110,56 @@ def test_every_engine_undoes_its_hadamard_layers(engine, method, n):
     assert (actual - expected).norm() <= 2e-5 * expected.norm()
 
 
+def assert_rows_agree(engine, method, x, tolerance, **arguments):
+    exact = QuantumEncoder(method, **arguments | {"dtype": torch.complex128, "engine": "torch"})
+    expected = gradient(exact, x.detach().double().requires_grad_())
+    actual = gradient(QuantumEncoder(method, engine=engine, **arguments), x)
+    assert actual.dtype == x.dtype
+    scale = expected.abs().amax(1, keepdim=True).clamp_min(1e-3 / x.abs().amax(1, keepdim=True))
+    assert ((actual - expected).abs() <= tolerance * scale).all()
+
+
+@every_engine
+@pytest.mark.parametrize(("n", "rows"), [(1, 300), (4, 33), (9, 3), (14, 2)])
+@pytest.mark.parametrize(
+    ("method", "dtype", "tolerance"),
+    [
+        ("phase", torch.complex64, 1e-3),
+        (presets.AngleEmbedding("X"), torch.complex128, 1e-10),
+        (presets.ZFeatureMap(3), torch.complex64, 1e-3),
+    ],
+    ids=str,
+)
+def test_every_engines_gradient_of_a_product(engine, method, dtype, tolerance, n, rows):
+    assert_rows_agree(engine, method, leaf(method, n, rows), tolerance, dtype=dtype)
+
+
+@every_engine
+@pytest.mark.parametrize(("width", "rows"), [(3, 300), (784, 3), (5000, 2), (40_001, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 1e-30), (torch.float64, 1e-200), (torch.float64, 1e200)]
+)
+def test_every_engines_gradient_of_amplitudes(engine, dtype, size, width, rows):
+    x = torch.randn(rows, width, dtype=dtype, generator=torch.manual_seed(1)) * size
+    assert_rows_agree(engine, "amplitude", x.to(DEVICE).requires_grad_(), 1e-4)
+
+
+@every_engine
+@pytest.mark.parametrize("method", ["amplitude", "angle"])
+def test_gradients_of_any_layout(engine, method):
+    x = torch.rand(5, 6, generator=torch.manual_seed(1)).to(DEVICE).T.requires_grad_()
+    assert_rows_agree(engine, method, x, 1e-4)
+    assert_rows_agree(engine, method, x.half(), 2e-3)
+    states = encode(x, method, engine=engine)
+    odd = torch.randn(states.numel() + 1, dtype=states.dtype, device=DEVICE)[1:].view_as(states)
+    for grad in (odd, odd.conj(), odd[:1].expand_as(odd)):
+        found, expected = (
+            torch.autograd.grad(states, x, each, retain_graph=True)[0]
+            for each in (grad, grad.resolve_conj().clone(memory_format=torch.contiguous_format))
+        )
+        torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("method", DIFFERENTIABLE, ids=str)
 def test_autocast_changes_no_gradient(method):
     encoder, x = QuantumEncoder(method, num_qubits=7), leaf(method, 7, dtype=torch.float32)

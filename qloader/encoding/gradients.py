@@ -1,11 +1,11 @@
 """Gradients of the primitives in closed form.
 
 With `grad` the gradient of a real loss for the states, that for a feature is
-Re Σ conj(grad)·∂ψ/∂x. Matrix products are in float64, which neither autocast nor TF32 touches.
+Re Σ conj(grad)·∂ψ/∂x. Engines find it for the simple primitives, and lend their Hadamard layers
+for a quadratic phase. Matrix products are in float64, which neither autocast nor TF32 touches.
 """
 
 from dataclasses import replace
-from functools import cache
 from math import sqrt
 
 import torch
@@ -14,53 +14,19 @@ from torch import Tensor
 from qloader.encoding.plan import Plan, make_plan
 from qloader.engines import ENGINES
 from qloader.primitives import Normalize, Product, QuadraticPhase
-from qloader.primitives.product import halves, qubits
 from qloader.primitives.quadratic import bit_table, coefficients_backward, term_positions
 
 
 def features_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
     match plan.primitive:
-        case Normalize() if len(x):
-            result = _normalize(x, grad)
-        case Product() as primitive if len(x):
-            result = _product(primitive, x, grad)
+        case Normalize() | Product() as primitive if len(x):
+            result = ENGINES[plan.engine].gradient(primitive, x, grad)
         case QuadraticPhase() as primitive if len(x):
             by_term = _moments(primitive, _phase_gradient(primitive, plan, x, grad))
             result = coefficients_backward(primitive, x, by_term)
         case _:
             return x.new_zeros(x.shape)
     return result.to(x.dtype).contiguous()
-
-
-def _normalize(x: Tensor, grad: Tensor) -> Tensor:
-    """The part of `grad` at right angles to x, over ‖x‖."""
-    grad = grad.real[:, : x.shape[1]]
-    x = x.to(torch.promote_types(x.dtype, grad.dtype))
-    peak = (work := x.abs()).amax(1, keepdim=True)
-    scaled = x / peak
-    total = torch.mul(scaled, scaled, out=work).sum(1, keepdim=True)
-    along = torch.mul(scaled, grad, out=work).sum(1, keepdim=True) / total
-    return torch.addcmul(grad, scaled, along, value=-1, out=work).mul_(total.rsqrt_()).div_(peak)
-
-
-def _product(primitive: Product, x: Tensor, grad: Tensor) -> Tensor:
-    """Contract `grad` with the table of one half of the qubits, then with the other's slopes."""
-    rows, n = x.shape
-    values, slopes = qubits(primitive, x, slopes=True).conj_physical_().unsqueeze(1).chunk(2, 3)
-    low, high = halves(torch.where(_swaps(n, x.device), slopes, values), grad.dtype)
-    tile = grad.reshape(rows, -1, low.shape[2])
-    by_low = (tile * high[:, -1, :, None]).sum(1, keepdim=True)
-    by_high = (tile * low[:, -1:]).sum(2).unsqueeze(1)
-    parts = (low[:, :-1] * by_low).sum(2), (high[:, : n // 2] * by_high).sum(2)
-    result = torch.cat(parts, 1).real
-    return result.flip(1) if primitive.big_endian else result
-
-
-@cache
-def _swaps(n: int, device: torch.device) -> Tensor:
-    """Which qubits give way to their slopes: in table k the k-th of each half, in the last none."""
-    half = (n + 1) // 2
-    return torch.eye(half + 1, half, dtype=torch.bool, device=device).repeat(1, 2)[:, :n, None]
 
 
 def _phase_gradient(primitive: QuadraticPhase, plan: Plan, x: Tensor, grad: Tensor) -> Tensor:

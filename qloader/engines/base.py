@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from qloader.primitives import Primitive
+from qloader.primitives import Normalize, Primitive, Product
 
 # write(features, states, validate) fills `states` on the current stream. With `validate` it waits,
 # and returns whether a row may be bad. It stays within both tensors whatever the values are.
@@ -26,6 +26,10 @@ class Engine(ABC):
     @abstractmethod
     def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
         """Do once all the work that does not depend on the rows."""
+
+    @abstractmethod
+    def gradient(self, primitive: Normalize | Product, x: Tensor, grad: Tensor) -> Tensor:
+        """The gradient for some rows of features from that for their states, in any float type."""
 
     @abstractmethod
     def hadamard(self, states: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qloader.engines.base import Engine, Writer
-from qloader.primitives import Primitive, QuadraticPhase
+from qloader.primitives import Normalize, Primitive, Product, QuadraticPhase
 
 _FLOAT64_TENSOR_CORES = {(8, 0), (9, 0)}  # by compute capability
 
@@ -43,6 +44,9 @@ class TritonEngine(Engine):
         chip = kernels.Chip(dtype, self.amd, self.matrix_units and not _drifts(primitive))
         return kernels.program(primitive, chip, device)
 
+    def gradient(self, primitive: Normalize | Product, x: Tensor, grad: Tensor) -> Tensor:
+        return _gradient_program(primitive, grad.dtype, x.device, self.amd)(x, grad)
+
     def hadamard(self, states: Tensor) -> Tensor:
         num_qubits = states.shape[1].bit_length() - 1
         write = _hadamard_writer(num_qubits, states.dtype, states.device, self.amd)
@@ -61,6 +65,16 @@ def _hadamard_writer(n: int, dtype: torch.dtype, device: torch.device, amd: bool
 
     # Butterflies, since the matrix units' float16 operands need values of a known size.
     return kernels.hadamard_program(n, kernels.Chip(dtype, amd, matrix_units=False), device)
+
+
+@cache
+def _gradient_program(
+    primitive: Normalize | Product, dtype: torch.dtype, device: torch.device, amd: bool
+) -> Callable[[Tensor, Tensor], Tensor]:
+    from qloader.engines import kernels
+
+    chip = kernels.Chip(dtype, amd, matrix_units=False)
+    return kernels.Program(kernels.gradient_launches(primitive, chip), chip, device).gradient
 
 
 class CudaEngine(TritonEngine):

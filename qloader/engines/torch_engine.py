@@ -6,6 +6,7 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from qloader.engines import torch_gradients
 from qloader.engines.base import Engine, Writer
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.checks import are_angles
@@ -36,6 +37,11 @@ class TorchEngine(Engine):
                 return partial(_in_chunks, partial(_product, primitive), rows)
             case QuadraticPhase():
                 return partial(_in_chunks, partial(_quadratic, primitive), rows)
+
+    def gradient(self, primitive: Normalize | Product, x: Tensor, grad: Tensor) -> Tensor:
+        if isinstance(primitive, Normalize):
+            return torch_gradients.normalize(x, grad)
+        return torch_gradients.product(primitive, x, grad)
 
     def hadamard(self, states: Tensor) -> Tensor:
         return _hadamard(states.to(_exact_dtype(states))).to(states.dtype)

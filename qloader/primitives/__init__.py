@@ -4,7 +4,7 @@ A primitive is a plain, hashable description. Qubit k is bit k of an index, or b
 `big_endian` is set.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 Qubit: TypeAlias = tuple[complex, complex]
@@ -50,6 +50,17 @@ class Product:
     constant: Qubit
     cosines: tuple[Qubit, ...]
     sines: tuple[Qubit, ...]
+
+    def slopes(self) -> "Product":
+        """The series of each qubit's derivative by its feature."""
+
+        def scaled(waves: tuple[Qubit, ...], rate: float) -> tuple[Qubit, ...]:
+            return tuple(
+                (m * rate * zero, m * rate * one) for m, (zero, one) in enumerate(waves, 1)
+            )
+
+        cosines, sines = scaled(self.sines, self.frequency), scaled(self.cosines, -self.frequency)
+        return replace(self, constant=(0, 0), cosines=cosines, sines=sines)
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,12 @@ from torch import Tensor
 from qloader.primitives import Product
 
 
-def qubits(primitive: Product, x: Tensor, slopes: bool = False) -> Tensor:
-    """`(rows, n, 2)`: the two amplitudes of each index bit's qubit.
-
-    With `slopes` there are four, of which the last two are their derivatives by its feature.
-    """
-    frequencies, constant, cosines, sines = _series(primitive, slopes, x.device)
+def qubits(primitive: Product, x: Tensor) -> Tensor:
+    """`(rows, n, 2)`: the two amplitudes of each index bit's qubit."""
+    frequencies, constant, cosines, sines = _series(primitive, x.device)
     angles = (x.flip(1) if primitive.big_endian else x).reshape(-1, 1) * frequencies
     parts = torch.addmm(constant, angles.cos(), cosines).addmm_(angles.sin(), sines)
-    return parts.view(torch.complex128).view(*x.shape, -1)
+    return parts.view(torch.complex128).view(*x.shape, 2)
 
 
 def halves(factors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -37,15 +34,10 @@ def kron(factors: Tensor) -> Tensor:
 
 
 @cache
-def _series(primitive: Product, slopes: bool, device: torch.device) -> tuple[Tensor, ...]:
+def _series(primitive: Product, device: torch.device) -> tuple[Tensor, ...]:
     harmonics = torch.arange(1, len(primitive.sines) + 1, dtype=torch.float64, device=device)
-    frequencies = primitive.frequency * harmonics
-    constant, cosines, sines = (
+    weights = (
         torch.tensor(values, dtype=torch.complex128, device=device).view(torch.float64)
         for values in (primitive.constant, primitive.cosines, primitive.sines)
     )
-    if not slopes:
-        return frequencies, constant, cosines, sines
-    rates = frequencies[:, None]
-    pairs = (constant, 0 * constant), (cosines, rates * sines), (sines, -rates * cosines)
-    return frequencies, *(torch.cat(pair, -1) for pair in pairs)
+    return primitive.frequency * harmonics, *weights

@@ -42,8 +42,8 @@ def open_files(paths: Sequence[str], columns: Columns) -> StoreTable:
     """Open paths, globs, folders and URLs as one table."""
     files = find_files(paths)
     # Remote footers are slow to come, but come side by side.
-    with ThreadPoolExecutor(1 if files[0].is_local else 16) as pool:
-        stores = list(pool.map(_open, files))
+    with ThreadPoolExecutor(16) as pool:
+        stores = list((map if files[0].is_local else pool.map)(_open, files))
     budget = Store.digest_bytes // len(files)
     stores = [
         FileStore(*entry, budget) for entry in zip(files, stores, _partitions(files), strict=True)

@@ -8,12 +8,27 @@ from functools import partial
 import torch
 
 from qloader.engines.base import Writer
-from qloader.engines.kernels import normalize, one_hot, passes, product
+from qloader.engines.kernels import (
+    normalize,
+    normalize_gradient,
+    one_hot,
+    passes,
+    product,
+    product_gradient,
+)
 from qloader.engines.kernels.launch import INTERPRETED, Chip, Launch, Program
 from qloader.primitives import Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.quadratic import coefficients
 
-__all__ = ["INTERPRETED", "Chip", "hadamard_program", "launches", "program"]
+__all__ = [
+    "INTERPRETED",
+    "Chip",
+    "Program",
+    "gradient_launches",
+    "hadamard_program",
+    "launches",
+    "program",
+]
 
 
 def launches(primitive: Primitive, chip: Chip) -> list[Launch]:
@@ -26,6 +41,12 @@ def launches(primitive: Primitive, chip: Chip) -> list[Launch]:
             return product.launches(primitive, chip)
         case QuadraticPhase():
             return passes.launches(primitive, chip)
+
+
+def gradient_launches(primitive: Normalize | Product, chip: Chip) -> list[Launch]:
+    if isinstance(primitive, Normalize):
+        return normalize_gradient.launches(primitive)
+    return product_gradient.launches(primitive, chip)
 
 
 def program(primitive: Primitive, chip: Chip, device: torch.device) -> Writer:

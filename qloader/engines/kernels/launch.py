@@ -8,6 +8,9 @@ Every kernel takes the same run-time arguments:
     scratch                 float64 values that one launch leaves for the next
     flag, checked           where `checked`, a kernel that meets a bad value sets `flag`
 
+A gradient's kernel reads the states' gradient from `out`. In place of `flag` it takes `result`,
+for the `(rows, shares, width)` numbers whose sum over the shares is the features' gradient.
+
 A kernel is compiled once for each type of feature, and once more if `stride` is not 1.
 """
 
@@ -40,6 +43,10 @@ class Chip:
     def double(self) -> bool:
         return self.dtype == torch.complex128
 
+    def result_type(self, features: torch.dtype) -> torch.dtype:
+        """What a gradient is written in."""
+        return torch.float64 if self.double or features == torch.float64 else torch.float32
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -49,6 +56,7 @@ class Launch:
     warps: int = 4  # of 32 threads on NVIDIA, and 64 on AMD
     scratch: int = 0  # values per row
     ways: int = 1  # how many programs can share a span, where there are few spans
+    shares: int = 1  # of a gradient's `result`
 
     def grid(self, amplitudes: int) -> tuple[int, int]:
         spans = -(-amplitudes // self.span)
@@ -57,6 +65,8 @@ class Launch:
     def compile(
         self, features: torch.dtype, adjacent: bool, chip: Chip, target: GPUTarget
     ) -> CompiledKernel:
+        is_gradient = "result" in self.kernel.arg_names
+        result = mangle_type(triton.MockTensor(chip.result_type(features)))
         signature = {
             "x": mangle_type(triton.MockTensor(features)),
             "row_stride": "i64",
@@ -64,7 +74,7 @@ class Launch:
             "out": "*fp64" if chip.double else "*fp32",
             "rows": "i64",
             "scratch": "*fp64",
-            "flag": "*i32",
+            **({"result": result} if is_gradient else {"flag": "*i32"}),
             "checked": "i32",
         }
         aligned = {(list(signature).index("out"),): [["tt.divisibility", 16]]}
@@ -110,22 +120,33 @@ class Program:
         self._kernels: list[CompiledKernel] = []  # their code stays loaded while they live
 
     def __call__(self, x: Tensor, states: Tensor, validate: bool) -> bool:
+        self._run(x, states, _FLAG.cleared() if validate else None, validate)
+        return validate and _FLAG.word[0] != 0
+
+    def gradient(self, x: Tensor, grad: Tensor) -> Tensor:
+        """Run launches of a gradient's kernels."""
+        (rows, width), shares = x.shape, self.launches[-1].shares
+        grad = grad.resolve_conj().resolve_neg().contiguous()
+        result = x.new_empty(rows, shares, width, dtype=self.chip.result_type(x.dtype))
+        self._run(x, grad.clone() if grad.data_ptr() % 16 else grad, result, False)
+        return result.sum(1) if shares > 1 else result.squeeze(1)
+
+    def _run(self, x: Tensor, states: Tensor, target: Tensor | None, checked: bool) -> None:
         if x.is_neg():  # kernels see memory, and not torch's lazy sign
             x = x.resolve_neg()
         scratch = None
         if self._scratch:
             scratch = states.new_empty(x.shape[0] * self._scratch, dtype=torch.float64)
-        flag = _FLAG.cleared() if validate else None
         if INTERPRETED:
-            self._interpret(x, states, scratch, flag)
+            self._interpret(x, states, scratch, target, checked)
         else:
             with torch.accelerator.device_index(self._index):
-                self._launch(x, states, scratch, flag)
-        return validate and _FLAG.word[0] != 0
+                self._launch(x, states, scratch, target, checked)
 
     def _launch(
-        self, x: Tensor, states: Tensor, scratch: Tensor | None, flag: Tensor | None
-    ) -> None:
+        self, x: Tensor, states: Tensor, scratch: Tensor | None, target: Tensor | None,
+        checked: bool,
+    ) -> None:  # fmt: skip
         """Call the compiled kernels directly: `kernel[grid]` takes longer than a small batch."""
         row_stride, stride = x.stride()
         kind = x.dtype, stride == 1
@@ -135,11 +156,11 @@ class Program:
         arguments = (
             x.data_ptr(), row_stride, stride, states.data_ptr(), x.shape[0],
             0 if scratch is None else scratch.data_ptr(),
-            0 if flag is None else flag.data_ptr(), 0 if flag is None else 1,
+            0 if target is None else target.data_ptr(), int(checked),
         )  # fmt: skip
         for run, grid, kernel, constants in self._loaded[kind]:
             run(*grid(amplitudes), 1, stream, *kernel, *arguments, *constants)
-        if flag is not None:
+        if checked:
             torch.accelerator.current_stream(self._index).synchronize()
 
     def _load(self, features: torch.dtype, adjacent: bool) -> list[_Loaded]:
@@ -161,9 +182,10 @@ class Program:
         ]
 
     def _interpret(
-        self, x: Tensor, states: Tensor, scratch: Tensor | None, flag: Tensor | None
-    ) -> None:
+        self, x: Tensor, states: Tensor, scratch: Tensor | None, target: Tensor | None,
+        checked: bool,
+    ) -> None:  # fmt: skip
         arguments = (x, *x.stride(), torch.view_as_real(states), len(x), scratch)
-        arguments += (_FLAG.cleared(), int(flag is not None))
+        arguments += (_FLAG.cleared() if target is None else target, int(checked))
         for launch in self.launches:
             launch.kernel[launch.grid(states.numel())](*arguments, **launch.constants)

@@ -11,7 +11,7 @@ _HELD = 1 << 14  # the widest row that one program holds in registers, and so re
 
 
 @triton.jit
-def _measure(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def measure(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row's peak and Σ (x / peak)². Only float64 squares can overflow, and need a peak."""
     wide = values.to(tl.float64)
     peak = tl.full((values.shape[0], 1), 1, tl.float64)
@@ -34,13 +34,13 @@ def measure_kernel(
     for step in range(triton.cdiv(WIDTH, PARTS * COLUMNS)):
         column = (step * PARTS + program % PARTS) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(features + column * stride, mask=column < WIDTH, other=0)
-        peaks, totals = _measure(values)
-        peak, total = _merge(tl.join(peak, peaks), tl.join(total, totals))
+        peaks, totals = measure(values)
+        peak, total = merge(tl.join(peak, peaks), tl.join(total, totals))
     tl.store(scratch + 2 * program + tl.arange(0, 2), tl.join(peak, total).reshape(2))
 
 
 @triton.jit
-def _merge(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def merge(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Combine measures along the last of three axes."""
     peak = tl.max(peaks, 2)
     ratio = peaks / peak[:, :, None]
@@ -69,9 +69,9 @@ def normalize_kernel(
         values = tl.load(x + row * row_stride + column * stride, mask=wanted, other=0)
         if PARTS:
             measures = scratch + 2 * (row[:, :, None] * PARTS + tl.arange(0, PARTS))
-            peak, total = _merge(tl.load(measures), tl.load(measures + 1))
+            peak, total = merge(tl.load(measures), tl.load(measures + 1))
         else:
-            peak, total = _measure(values)
+            peak, total = measure(values)
         report(flag, checked, ((total == 0) | beyond(total, 1e300)) & (row < rows))
         real = values.to(tl.float64)
         if values.dtype == tl.float64:
@@ -88,14 +88,14 @@ def normalize_kernel(
 
 def launches(primitive: Normalize, chip: Chip) -> list[Launch]:
     n, width = primitive.num_qubits, primitive.width
-    held, parts, measure = triton.next_power_of_2(width), 0, []
+    held, parts, first = triton.next_power_of_2(width), 0, []
     if held > _HELD:
         held, parts = 4096, min(held // 4096, 1024)
         constants = dict(WIDTH=width, PARTS=parts, COLUMNS=held)
-        measure = [Launch(measure_kernel, (1 << n) // parts, constants, scratch=2 * parts)]
+        first = [Launch(measure_kernel, (1 << n) // parts, constants, scratch=2 * parts)]
     span = max(held, 1024 if n < 8 else 2048)
     columns = min(span, 1 << n)
     constants = dict(
         N=n, WIDTH=width, PARTS=parts, ROWS=span // columns, COLUMNS=columns, HELD=held
     )
-    return [*measure, Launch(normalize_kernel, span, constants, warps=max(4, span // 1024))]
+    return [*first, Launch(normalize_kernel, span, constants, warps=max(4, span // 1024))]

@@ -9,7 +9,7 @@ from qloader.primitives import Product
 
 
 @triton.jit
-def _qubit(
+def qubit_of(
     feature: tl.tensor, FREQUENCY: tl.constexpr, SERIES: tl.constexpr, REAL: tl.constexpr
 ) -> tl.tuple:
     """(re, im) of |0⟩, then of |1⟩. Each is its SERIES of weights on 1, cos φ, sin φ, cos 2φ, …"""
@@ -30,7 +30,7 @@ def _qubit(
 
 
 @triton.jit
-def _pick(qubit: tl.tuple, value: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def pick(qubit: tl.tuple, value: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.where(value != 0, qubit[2], qubit[0]), tl.where(value != 0, qubit[3], qubit[1])
 
 
@@ -76,7 +76,7 @@ def product_kernel(
         above = (k >= HIGH + LOW) & (k < N)
         shared = tl.load(first + (start >> N) * row_stride + k * step, mask=above, other=0)
         report(flag, checked, not_angle(shared))
-        f_re, f_im = _pick(_qubit(shared, FREQUENCY, SERIES, tl.float64), bit(start, k))
+        f_re, f_im = pick(qubit_of(shared, FREQUENCY, SERIES, tl.float64), bit(start, k))
         re, im = tl.reduce((tl.where(above, f_re, 1), tl.where(above, f_im, 0)), 0, multiply)
         re, im = re.to(REAL), im.to(REAL)
     bad = row < 0
@@ -84,9 +84,9 @@ def product_kernel(
     for j in tl.static_range(LOW + HIGH):
         feature = tl.load(first + tl.minimum(row, rows - 1) * row_stride + j * step)
         bad |= not_angle(feature)
-        qubit = _qubit(feature, FREQUENCY, SERIES, REAL)
+        qubit = qubit_of(feature, FREQUENCY, SERIES, REAL)
         if j < LOW:
-            f_re, f_im = _pick(qubit, bit(tl.arange(0, 1 << LOW)[None, :], j))
+            f_re, f_im = pick(qubit, bit(tl.arange(0, 1 << LOW)[None, :], j))
             re, im = multiply(re, im, f_re, f_im)
         else:
             high += (qubit,)
@@ -101,19 +101,20 @@ def launches(primitive: Product, chip: Chip) -> list[Launch]:
     high = min(4, max(0, n - 3))
     low = min(n - high, store_bits)
     rows = 1 << (max(store_bits, 10 - high) - low)
+    constants = constants_of(primitive) | dict(ROWS=rows, LOW=low, HIGH=high)
+    return [Launch(product_kernel, rows << (high + low), constants)]
+
+
+def constants_of(primitive: Product) -> dict[str, object]:
     waves = [w for pair in zip(primitive.cosines, primitive.sines, strict=True) for w in pair]
     series = tuple(
         tuple(float(getattr(qubit[value], part)) for qubit in (primitive.constant, *waves))
         for value in (0, 1)
         for part in ("real", "imag")
     )
-    constants = dict(
-        N=n,
+    return dict(
+        N=primitive.num_qubits,
         BIG_ENDIAN=primitive.big_endian,
         FREQUENCY=primitive.frequency,
         SERIES=series,
-        ROWS=rows,
-        LOW=low,
-        HIGH=high,
     )
-    return [Launch(product_kernel, rows << (high + low), constants)]

@@ -1,0 +1,41 @@
+"""The torch engine's gradients for the features of `Normalize` and `Product`."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from qloader.primitives import Product
+from qloader.primitives.product import halves, qubits
+
+
+def normalize(x: Tensor, grad: Tensor) -> Tensor:
+    """The part of `grad` at right angles to x, over ‖x‖."""
+    grad = grad.real[:, : x.shape[1]]
+    x = x.to(torch.promote_types(x.dtype, grad.dtype))
+    peak = (work := x.abs()).amax(1, keepdim=True)
+    scaled = x / peak
+    total = torch.mul(scaled, scaled, out=work).sum(1, keepdim=True)
+    along = torch.mul(scaled, grad, out=work).sum(1, keepdim=True) / total
+    return torch.addcmul(grad, scaled, along, value=-1, out=work).mul_(total.rsqrt_()).div_(peak)
+
+
+def product(primitive: Product, x: Tensor, grad: Tensor) -> Tensor:
+    """Contract `grad` with the table of one half of the qubits, then with the other's slopes."""
+    rows, n = x.shape
+    values, slopes = (qubits(series, x).unsqueeze(1) for series in (primitive, primitive.slopes()))
+    factors = torch.where(_swaps(n, x.device), slopes, values).conj_physical_()
+    low, high = halves(factors, grad.dtype)
+    tile = grad.reshape(rows, -1, low.shape[2])
+    by_low = (tile * high[:, -1, :, None]).sum(1, keepdim=True)
+    by_high = (tile * low[:, -1:]).sum(2).unsqueeze(1)
+    parts = (low[:, :-1] * by_low).sum(2), (high[:, : n // 2] * by_high).sum(2)
+    result = torch.cat(parts, 1).real
+    return result.flip(1) if primitive.big_endian else result
+
+
+@cache
+def _swaps(n: int, device: torch.device) -> Tensor:
+    """Which qubits give way to their slopes: in table k the k-th of each half, in the last none."""
+    half = (n + 1) // 2
+    return torch.eye(half + 1, half, dtype=torch.bool, device=device).repeat(1, 2)[:, :n, None]
