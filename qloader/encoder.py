@@ -11,7 +11,13 @@ from torch.autograd import forward_ad
 
 from qloader.encoding.devices import empty_rows, parse_device, resolve_device
 from qloader.encoding.methods import Method, find_method
-from qloader.encoding.operators import EncodeFunction, describe, encode_op, encode_transformed
+from qloader.encoding.operators import (
+    EncodeFunction,
+    describe,
+    encode_op,
+    encode_transformed,
+    is_recorded,
+)
 from qloader.encoding.plan import Encoding, Plan
 from qloader.encoding.rows import as_rows, as_tensor
 from qloader.errors import InputError
@@ -50,7 +56,7 @@ def encode(
             [0.0000+0.j, 1.0000+0.j]])
     """
     x = as_rows(as_tensor(x), method)
-    if torch.compiler.is_compiling() or _is_transformed():
+    if is_recorded() or _is_transformed():
         return _through_operator(x, method, num_qubits, dtype, device, engine, bit_order, validate)
     settings = method, num_qubits, dtype, device, engine, bit_order
     target = x.device if device is None else resolve_device(device)
@@ -61,11 +67,9 @@ def encode(
         if num_qubits and x.shape == (0, 0):  # an empty list has no width to plan for
             return empty_rows(0, 1 << num_qubits, dtype, target)
         raise
-    if not x.requires_grad:
-        return plan.run(x, validate)
-    if torch.is_grad_enabled() and find_method(method).differentiable:
-        return EncodeFunction.apply(x.to(target), plan, validate)
-    return plan.run(x.detach(), validate)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _through_operator(x, *settings, validate)
+    return plan.run(x.detach() if x.requires_grad else x, validate)
 
 
 def _is_transformed() -> bool:
@@ -83,8 +87,10 @@ def _through_operator(
 ) -> Tensor:  # fmt: skip
     x = x if find_method(method).differentiable else x.detach()
     description = describe(method, num_qubits, dtype, None, engine, bit_order, bool(validate))
-    operator = encode_transformed if _is_transformed() else encode_op
-    return operator(x if device is None else x.to(parse_device(device)), description)
+    x = x if device is None else x.to(parse_device(device))
+    if _is_transformed():
+        return encode_transformed(x, description)
+    return encode_op(x, description) if is_recorded() else EncodeFunction.apply(x, description)
 
 
 class QuantumEncoder(nn.Module):

@@ -39,26 +39,26 @@ def blocks(path, start=0, stop=None, **columns):
 
 
 def read(path, **arguments):
-    """The features, and whether pyarrow had to start over on them."""
-    decoded = ParquetStore._decoded
+    """The features, and whether pyarrow read them."""
     found = blocks(path, **arguments)
-    with patch.object(ParquetStore, "_read", autospec=True, side_effect=ParquetStore._read) as spy:
+    decoded = ParquetStore._decoded
+    with patch.object(ParquetStore, "_decoded", autospec=True, side_effect=decoded) as spy:
         features = np.concatenate([block.features for block in found])
-    return features, any(call.args[1].__func__ is decoded for call in spy.call_args_list)
+    return features, any("x" in call.args[3] for call in spy.call_args_list)
 
 
 def assert_straight(path, x, **arguments):
-    features, fell_back = read(path, **arguments)
-    assert features.dtype == x.dtype and np.array_equal(features, x) and not fell_back
+    features, by_pyarrow = read(path, **arguments)
+    assert features.dtype == x.dtype and np.array_equal(features, x) and not by_pyarrow
 
 
 @pytest.mark.parametrize("width", [1, 2, 7, 8, 9, 12, 17, 784, 150_000])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [False, True])
 def test_every_width_and_kind_of_page(tmp_path, width, version, dictionary):
-    x = matrix(width)
+    x = matrix(width, values=max(VALUES, 8 * width))
     options = {"data_page_version": version, "use_dictionary": dictionary}
-    options |= {"data_page_size": 2**18, "dictionary_pagesize_limit": 2**18}
+    options |= {"data_page_size": 2**18, "dictionary_pagesize_limit": 2**17}
     pq.write_table(table_of(x), tmp_path / "a", row_group_size=-(-len(x) // 2), **options)
     assert_straight(tmp_path / "a", x)
 
@@ -78,7 +78,8 @@ def test_every_type_and_codec(tmp_path, dtype, compression):
 def test_every_type_of_list(tmp_path, kind, items, nullable):
     x = matrix(10)
     field = pa.field("x", kind(pa.field("item", pa.float64(), items)), nullable)
-    pq.write_table(table_of(x).select(["x"]).cast(pa.schema([field])), tmp_path / "a")
+    table = table_of(x).select(["x"]).cast(pa.schema([field]))
+    pq.write_table(table, tmp_path / "a", use_dictionary=False)
     assert_straight(tmp_path / "a", x)
 
 
@@ -103,12 +104,14 @@ def test_files_of_other_writers(tmp_path, writer, width):
         {"use_dictionary": False, "use_byte_stream_split": True},
         {"use_dictionary": False, "data_page_size": 1024},
         {"row_group_size": 100},
+        {"row_group_size": 1000},
     ],
 )
 def test_pyarrow_reads_what_would_gain_nothing(tmp_path, options):
     x = matrix(30)
     pq.write_table(table_of(x), tmp_path / "a", **options)
-    assert np.array_equal(read(tmp_path / "a")[0], x)
+    features, by_pyarrow = read(tmp_path / "a")
+    assert np.array_equal(features, x) and by_pyarrow
 
 
 def test_part_of_a_group_with_kept_lists_and_a_partition(tmp_path):
@@ -142,10 +145,10 @@ def test_a_row_that_goes_on_in_the_next_page_is_not_handed_out():
 
     column = dense.DenseColumn(0, pa.float64(), 1)
     with patch.object(dense, "data_pages", return_value=[page("0101"), page("10")]):
-        take = column.lists(None, {0: Mock()}, 2, Mock())
-        assert take(1).to_pylist() == [[0, 0]]
+        values = column._pages(Mock(), 2, 0, None)
+        assert len(next(values)) == 3
         with pytest.raises(dense.Irregular):
-            take(1)
+            next(values)
 
 
 def test_nulls_late_in_a_group_are_named_or_filled(tmp_path):
@@ -155,8 +158,8 @@ def test_nulls_late_in_a_group_are_named_or_filled(tmp_path):
     with pytest.raises(QloaderError, match="null") as caught:
         list(QuantumDataLoader(tmp_path / "a", "amplitude", device="cpu"))
     assert caught.value.row == 25_000
-    features, fell_back = read(tmp_path / "a", fill_null=7.0)
-    assert fell_back and np.array_equal(features, np.where(missing.reshape(x.shape), 7, x))
+    features, by_pyarrow = read(tmp_path / "a", fill_null=7.0)
+    assert by_pyarrow and np.array_equal(features, np.where(missing.reshape(x.shape), 7, x))
 
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
@@ -176,9 +179,21 @@ def test_a_damaged_page_is_read_or_refused_as_by_pyarrow(tmp_path, version, chec
 
     for at in range(start, start + 110):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
-        with patch.object(dense.DenseColumn, "width", return_value=None):
+        with patch.object(dense.DenseColumn, "lists", return_value=None):
             expected = outcome()
         assert outcome() in (expected, x.tobytes()), at
+
+
+def test_a_file_that_is_replaced_never_gives_rows_of_both(tmp_path):
+    x = matrix(50)
+    for name, sign in [("a", 1), ("b", -1)]:
+        table = table_of(sign * x).append_column("sign", [np.full(len(x), sign)])
+        pq.write_table(table, tmp_path / name, 3000, use_dictionary=False, compression="none")
+    table = open_source(tmp_path / "a", Columns(features="x"))
+    list(table.read(0, 0, 3000))
+    (tmp_path / "b").replace(tmp_path / "a")
+    [block] = table.read(1, 0, 3000)
+    assert np.array_equal(block.features, x[3000:] * block.kept["sign"][:, None])
 
 
 def encoded(levels, bits, packed):

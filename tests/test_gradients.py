@@ -1,10 +1,15 @@
 """Closed-form gradients against finite differences, and encoding inside compiled graphs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from engines import DEVICE, ENGINES, KERNEL_ENGINES, MATRIX_ENGINES, every_engine
 from formulas import features
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from qloader import QloaderError, QuantumEncoder, encode, presets
 
@@ -74,6 +79,19 @@ def test_a_batch_of_gradients_at_once(method):
     expected = torch.stack([gradient(grad) for grad in grads])
     torch.testing.assert_close(gradient(grads, is_grads_batched=True), expected)
     torch.testing.assert_close(torch.vmap(gradient)(grads), expected)
+
+
+@pytest.mark.parametrize("method", ["amplitude", "angle", presets.ZZFeatureMap()], ids=str)
+def test_dispatch_modes_see_one_operator_and_change_nothing(method):
+    encoder, x = partial(encode, method=method), leaf(method, 3)
+    with FakeTensorMode() as fake:
+        assert gradient(encoder, fake.from_tensor(x)).shape == x.shape
+    expected = gradient(encoder, x)
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(gradient(encoder, x), expected)
+    saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    checkpointed = partial(checkpoint, encoder, use_reentrant=False, context_fn=saved)
+    torch.testing.assert_close(gradient(checkpointed, x), expected)
 
 
 def test_values_are_checked_under_vmap():

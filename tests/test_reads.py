@@ -121,9 +121,8 @@ def test_wide_rows_are_probed_sparingly_unless_another_column_may_be_ragged(tmp_
     assert list(next(iter(loader))["kept"]) == kept
 
 
-@pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("writer", ["pyarrow", "polars", "duckdb"])
-def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, writer, dense):
+def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, writer):
     values = np.random.default_rng(0).random(2**22)
     data, path = pa.table({"x": pa.FixedSizeListArray.from_arrays(values, 64)}), tmp_path / "a"
     if writer == "pyarrow":
@@ -133,14 +132,19 @@ def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, write
     else:
         duckdb.from_arrow(data).write_parquet(str(path))
     source = open_source(path, Columns())
-    gc.collect()  # or what earlier tests left could be freed along the way
-    source.step, before = 64, pa.total_allocated_bytes()
-    tracemalloc.start()
-    with patch.object(DenseColumn, "width", return_value=64 if dense else None):
-        found = source.read(0, 0, source.part_rows[0])
-        peak = max(pa.total_allocated_bytes() + tracemalloc.get_traced_memory()[0] for _ in found)
-    tracemalloc.stop()
-    assert 0.75 < source.decoder_bytes / (peak - before) < 10
+    source.step = 64
+
+    def peak():
+        gc.collect()  # or what earlier tests left could be freed along the way
+        before, found = pa.total_allocated_bytes(), source.read(0, 0, source.part_rows[0])
+        tracemalloc.start()
+        most = max(pa.total_allocated_bytes() + tracemalloc.get_traced_memory()[0] for _ in found)
+        tracemalloc.stop()
+        return most - before
+
+    with patch.object(DenseColumn, "lists", return_value=None):
+        by_pyarrow = peak()
+    assert 0.75 < source.decoder_bytes / max(by_pyarrow, peak()) < 5
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -1,12 +1,12 @@
 """Encoding as a torch operator, which autograd and `torch.compile` see as one step.
 
-Operators take plain values only, so the settings travel as JSON. That and torch's dispatcher take
+Operators take plain values only, so the settings travel as JSON. torch's dispatcher takes
 longer than a small batch does, so plain autograd gets a `Function` instead.
 """
 
 import json
 import operator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ from qloader.encoding.gradients import features_gradient
 from qloader.encoding.methods import Method, find_method, require_qubits
 from qloader.encoding.plan import Encoding, Plan
 from qloader.encoding.traceable import traceable_states
+
+
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode is looking on, and must see one operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    )
 
 
 def describe(method: str | Method, *settings: Any) -> str:
@@ -55,18 +64,21 @@ def _encoding(description: str) -> Encoding:
     return Encoding(method, num_qubits, dtype, *settings)
 
 
-def _plan(x: Tensor, description: str) -> Plan:
-    return _encoding(description).plan(x.shape[1], x.device)
+@lru_cache(maxsize=256)
+def _plan(description: str, width: int, device: torch.device) -> Plan:
+    return _encoding(description).plan(width, device)
 
 
-@torch.library.custom_op("qloader::encode", mutates_args=())
-def encode_op(x: Tensor, description: str) -> Tensor:
-    return _plan(x, description).run(x, _encoding(description).validate)
+def _states(x: Tensor, description: str) -> Tensor:
+    return _plan(description, x.shape[1], x.device).run(x, _encoding(description).validate)
 
 
-@torch.library.custom_op("qloader::encode_backward", mutates_args=())
-def _backward_op(x: Tensor, grad: Tensor, description: str) -> Tensor:
-    return features_gradient(_plan(x, description), x, grad)
+def _gradient(x: Tensor, grad: Tensor, description: str) -> Tensor:
+    return features_gradient(_plan(description, x.shape[1], x.device), x, grad)
+
+
+encode_op = torch.library.custom_op("qloader::encode", _states, mutates_args=())
+_backward_op = torch.library.custom_op("qloader::encode_backward", _gradient, mutates_args=())
 
 
 @encode_op.register_fake
@@ -82,25 +94,19 @@ def _(x: Tensor, grad: Tensor, description: str) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, str], output: Tensor | None) -> None:
     ctx.save_for_backward(inputs[0])  # not the states, which stay free to be edited in place
     ctx.description = inputs[1]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     (x,), description = ctx.saved_tensors, ctx.description
-    if not torch.is_grad_enabled():
-        return _backward_op(x, grad, description), None
-    return _traced_gradient(_plan(x, description), x, grad), None
-
-
-def _traced_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
-    """The gradient through a recorded graph, which `create_graph` and `vmap` can follow."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        x = x.view_as(x)  # a view has none of x's hooks
-        states = traceable_states(plan.primitive, x, plan.dtype)
-    return torch.autograd.grad(states, x, grad, create_graph=create_graph)[0]
+    if torch.is_grad_enabled():
+        # With `create_graph`, the gradient needs a graph of its own. A view has none of x's hooks.
+        x = x.view_as(x)
+        return torch.autograd.grad(_traceable(x, description), x, grad, create_graph=True)[0], None
+    is_plain = not is_recorded() and torch._C._has_storage(grad)  # one that `vmap` batches has none
+    return (_gradient if is_plain else _backward_op)(x, grad, description), None
 
 
 encode_op.register_autograd(_backward, setup_context=_save)
@@ -117,22 +123,21 @@ def encode_transformed(x: Tensor, description: str) -> Tensor:
     states = encode_op(x.detach(), description)
     if not x.is_floating_point() or not find_method(_encoding(description).method).differentiable:
         return states
-    plan = _plan(x, description)
-    traced = traceable_states(plan.primitive, x, plan.dtype)
+    traced = _traceable(x, description)
     return states + (traced - traced.detach())
 
 
+def _traceable(x: Tensor, description: str) -> Tensor:
+    encoding = _encoding(description)
+    return traceable_states(encoding.lower(x.shape[1]), x, encoding.dtype)
+
+
 class EncodeFunction(torch.autograd.Function):
-    """`Plan.run` under plain autograd."""
+    """`encode_op` without the dispatcher, for where nothing `is_recorded`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan, validate: bool) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.plan = plan
-        return plan.run(x.detach(), validate)
+    def forward(ctx: Any, x: Tensor, description: str) -> Tensor:
+        _save(ctx, (x, description), None)
+        return _states(x.detach(), description)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        is_plain = not torch.is_grad_enabled() and torch._C._has_storage(grad)  # unlike vmap's
-        gradient = features_gradient if is_plain else _traced_gradient
-        return gradient(ctx.plan, ctx.saved_tensors[0], grad), None, None
+    backward = staticmethod(_backward)

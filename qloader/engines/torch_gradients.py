@@ -13,11 +13,11 @@ def normalize(x: Tensor, grad: Tensor) -> Tensor:
     """The part of `grad` at right angles to x, over ‖x‖."""
     grad = grad.real[:, : x.shape[1]]
     x = x.to(torch.promote_types(x.dtype, grad.dtype))
-    peak = (work := x.abs()).amax(1, keepdim=True)
+    peak = x.abs().amax(1, keepdim=True)
     scaled = x / peak
-    total = torch.mul(scaled, scaled, out=work).sum(1, keepdim=True)
-    along = torch.mul(scaled, grad, out=work).sum(1, keepdim=True) / total
-    return torch.addcmul(grad, scaled, along, value=-1, out=work).mul_(total.rsqrt_()).div_(peak)
+    total = scaled.square().sum(1, keepdim=True)
+    along = (scaled * grad).sum(1, keepdim=True) / total
+    return torch.addcmul(grad, scaled, along, value=-1).mul_(total.rsqrt()).div_(peak)
 
 
 def product(primitive: Product, x: Tensor, grad: Tensor) -> Tensor:

@@ -5,13 +5,15 @@ That is most of its time. Where the levels only say that no row is null, short o
 already is the matrix of features, and checking so takes microseconds.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
+from qloader.sources.parquet.handles import Handle
 from qloader.sources.parquet.levels import repeats, spell
 from qloader.sources.parquet.pages import CODECS, Irregular, data_pages
 
@@ -25,8 +27,6 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 # With fewer values, pyarrow is done before Python has found them.
 _LEAST_IN_GROUP = 2**14
 _LEAST_IN_PAGE = 2**12
-
-_Decode: TypeAlias = Callable[[int, int], Iterator[pa.Array]]
 
 
 class _Values:
@@ -64,46 +64,40 @@ class DenseColumn:
             return cls(leaf, kind.value_type, stored.max_definition_level)
         return None
 
-    def width(self, groups: Mapping[int, Any]) -> int | None:
-        """The length of the lists, if these groups' footers promise a gain. Pages must prove it."""
-        chunks = [group.column(self.leaf) for group in groups.values()]
-        values = sum(chunk.num_values for chunk in chunks)
-        width = values // max(1, sum(group.num_rows for group in groups.values()))
-        # A dictionary makes most numbers smaller. Where it does not, writers soon give it up.
-        stored = sum(chunk.total_uncompressed_size for chunk in chunks)
-        is_plain = stored >= values * self.item.byte_width
-        is_even = all(
-            chunk.num_values == group.num_rows * width and chunk.compression in CODECS
-            for group, chunk in zip(groups.values(), chunks, strict=True)
-        )
-        return width if is_plain and is_even and values >= _LEAST_IN_GROUP * len(groups) else None
+    def lists(self, handle: Handle, groups: range) -> Callable[[int], pa.Array] | None:
+        """Return what gives these groups' next so many rows, if their footers promise a gain.
 
-    def lists(
-        self, handle: pa.NativeFile, groups: Mapping[int, Any], width: int, decode: _Decode
-    ) -> Callable[[int], pa.Array]:
-        """Return what gives the next so many rows, or raises `Irregular` if one is in doubt.
-
-        A group's first pages may refer to a dictionary. Their values come from pyarrow, through
-        `decode(group, rows at a time)`.
+        It raises `Irregular` before a row that the pages do not bear out.
         """
-        values = _Values(
-            array
-            for group, footer in groups.items()
-            for array in self._pages(handle, footer, width, partial(decode, group))
+        footers = list(map(handle.footer.row_group, groups))
+        chunks = [footer.column(self.leaf) for footer in footers]
+        values = sum(chunk.num_values for chunk in chunks)
+        width = values // max(1, sum(footer.num_rows for footer in footers))
+        is_even = all(
+            chunk.num_values == footer.num_rows * width and chunk.compression in CODECS
+            for footer, chunk in zip(footers, chunks, strict=True)
         )
-        return lambda rows: pa.FixedSizeListArray.from_arrays(values.take(rows * width), width)
+        if not (is_even and values >= _LEAST_IN_GROUP * len(groups) and self._are_plain(chunks)):
+            return None
+        pages = map(partial(self._pages, handle, width), groups, chunks)
+        flat = _Values(chain.from_iterable(pages))
+        return lambda rows: pa.FixedSizeListArray.from_arrays(flat.take(rows * width), width)
 
-    def _pages(
-        self,
-        handle: pa.NativeFile,
-        group: Any,
-        width: int,
-        decode: Callable[[int], Iterator[pa.Array]],
-    ) -> Iterator[pa.Array]:
+    def _are_plain(self, chunks: list[Any]) -> bool:
+        """Whether most values are stored as they are, as after a dictionary has grown too large."""
+        unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
+        starts = (chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks)
+        dictionaries = sum(chunk.data_page_offset for chunk in chunks) - sum(starts)
+        return unpacked >= sum(chunk.num_values for chunk in chunks) * self.item.byte_width and (
+            3 * dictionaries <= sum(chunk.total_compressed_size for chunk in chunks)
+        )
+
+    def _pages(self, handle: Handle, width: int, group: int, chunk: Any) -> Iterator[pa.Array]:
+        """Yield a group's values. pyarrow reads the first pages, if they refer to a dictionary."""
         seen, decoded, was_plain = 0, None, False
         last: list[pa.Array] = []  # a value waits here, as its row might go on in the next page
         row, defined = "0".ljust(width, "1"), spell(self.defined, self.defined.bit_length())
-        for number, page in enumerate(data_pages(handle, group.column(self.leaf))):
+        for number, page in enumerate(data_pages(handle.bytes, chunk)):
             count, plain = page.entries, page.values
             if not (
                 number < 4 + seen // _LEAST_IN_PAGE
@@ -115,7 +109,8 @@ class DenseColumn:
                 values = pa.Array.from_buffers(self.item, count, [None, pa.py_buffer(plain)])
                 decoded, was_plain = None, True
             elif plain is None and not was_plain:
-                decoded = decoded or _Values(decode(-(-count // width)))
+                batches = handle.decode([group], [self.leaf], -(-count // width))
+                decoded = decoded or _Values(batch.column(0).flatten() for batch in batches)
                 values = decoded.take(count)
             else:
                 raise Irregular

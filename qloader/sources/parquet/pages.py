@@ -9,20 +9,22 @@ import pyarrow as pa
 CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")  # with the others, unpacking is the cost anyway
 
 _HEADER_BYTES = 512  # several times what the header of a page of numbers takes
+_LARGEST_PAGE = 2**25 - 1  # beyond, `malloc` takes fresh memory each time, and pyarrow does not
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3  # kinds of page
-_PLAIN, _RLE = 0, 3  # encodings
+_RLE = 3
+_IS_PLAIN = {0: True, 2: False, 8: False}  # by encoding; the last two refer to a dictionary
 _TRUE, _FALSE, _I32, _I64, _BINARY, _STRUCT = 1, 2, 5, 6, 8, 12  # Thrift's compact types
 
 
 class Irregular(Exception):
-    """The data is unusual or damaged, so it is for pyarrow to read or to refuse."""
+    """The data is unusual, or damaged, so it is for pyarrow to read or to refuse."""
 
 
 class Page(NamedTuple):
     entries: int  # values, with the nulls and empty lists among them
     repetitions: bytes  # levels that tell where lists begin
     definitions: bytes  # levels that tell which entries are values
-    values: memoryview | None  # None unless they are stored as they lie in memory
+    values: memoryview | None  # as they lie in memory, or None if they are in a dictionary
 
 
 def data_pages(handle: pa.NativeFile, chunk: Any) -> Iterator[Page]:
@@ -35,7 +37,7 @@ def data_pages(handle: pa.NativeFile, chunk: Any) -> Iterator[Page]:
             header, header_size = _struct(ahead, 0)
             kind, size, checksum = header[1], header[3], header.get(4)
             offset += header_size
-            if not 0 <= size <= end - offset:
+            if not (0 <= size <= end - offset and header[2] <= _LARGEST_PAGE):
                 raise Irregular
             stored = memoryview(handle.read_at(size + _HEADER_BYTES, offset))
             stored, ahead, offset = stored[:size], bytes(stored[size:]), offset + size
@@ -73,14 +75,14 @@ def _page(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
         end = 4 + int.from_bytes(rest[:4], "little")
         levels.append(bytes(rest[4:end]))
         rest = rest[end:]
-    return Page(entries, levels[0], levels[1], rest if encoding == _PLAIN else None)
+    return Page(entries, levels[0], levels[1], rest if _IS_PLAIN[encoding] else None)
 
 
 def _page_v2(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
     """Only its values are compressed, if any, and the header has the levels' sizes."""
     entries, encoding, definitions, repetitions = (header[8][field] for field in (1, 4, 5, 6))
     end, values = repetitions + definitions, None
-    if encoding == _PLAIN:
+    if _IS_PLAIN[encoding]:
         is_packed = header[8].get(7, True)
         values = _unpack(stored[end:], header[2] - end, codec) if is_packed else stored[end:]
     return Page(entries, bytes(stored[:repetitions]), bytes(stored[repetitions:end]), values)

@@ -1,9 +1,8 @@
 """One Parquet file as a store."""
 
-import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -17,6 +16,7 @@ from qloader.columns.arrays import row_shape
 from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.parquet.dense import DenseColumn
+from qloader.sources.parquet.handles import Handle, lent_handle
 from qloader.sources.parquet.pages import Irregular
 from qloader.sources.paths import File
 from qloader.sources.stores import Store, steps
@@ -29,10 +29,6 @@ _DENSE_BYTES = 4 * _PAGE_BYTES  # more, where pages of values take over from a d
 _NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
 
 _Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
-
-# Opening a reader hands the GIL over more often than reading a row group does. So a thread keeps
-# the last one that it used, until it moves to another file or ends.
-_spare = threading.local()
 
 
 class ParquetStore(Store):
@@ -72,12 +68,15 @@ class ParquetStore(Store):
                     self._dense[name] = column
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
-        try:
-            for batch in self._read(self._with_dense, start, stop, names, step):
-                yield batch
-                start += len(batch)
-        except Irregular:
-            yield from self._read(self._decoded, start, stop, names, step)
+        with lent_handle(self._file, self._footer) as handle:
+            with suppress(Irregular):
+                for batch in self._rows(
+                    partial(self._with_dense, handle), start, stop, names, step
+                ):
+                    yield batch
+                    start += len(batch)
+                return
+            yield from self._rows(partial(self._decoded, handle), start, stop, names, step)
 
     def head(self, names: list[Hashable]) -> Iterator[Any]:
         # `names` starts with a feature, whose rows must all be like the first.
@@ -90,7 +89,9 @@ class ParquetStore(Store):
         if {self._nested[leaf] for leaf in self._nested.keys() & leaves} == {names[0]}:
             # No other column can be ragged, so a wide feature need not be decoded many times over.
             rows = _PROBE_VALUES // self._width(leaves[0], range(1))
-        return self._read(self._decoded, 0, self.rows, names, min(max(rows, 1), PROBE_ROWS))
+        step = min(max(rows, 1), PROBE_ROWS)
+        with lent_handle(self._file, self._footer) as handle:  # a whole page would be too much
+            yield from self._rows(partial(self._decoded, handle), 0, self.rows, names, step)
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         for name, size in sizes.items():
@@ -110,7 +111,7 @@ class ParquetStore(Store):
                     return group, chunk.num_values
         return None
 
-    def _read(
+    def _rows(
         self, decode: _Decode, start: int, stop: int, names: list[Hashable], step: int
     ) -> Iterator[Any]:
         """Decode the groups that hold these rows, and drop their other rows."""
@@ -125,66 +126,31 @@ class ParquetStore(Store):
             if stop <= row < self._starts[groups.stop]:
                 return
 
-    def _decoded(self, groups: range, names: list[Hashable], step: int) -> Iterator[Any]:
+    def _decoded(
+        self, handle: Handle, groups: range, names: list[Hashable], step: int
+    ) -> Iterator[Any]:
         """The groups as pyarrow reads them."""
-        leaves = self._leaves_of(names)
         # pyarrow 25 and older cannot join the groups of a list or struct of categories.
         together = [groups] if self._categorical.isdisjoint(names) else [[g] for g in groups]
-        with self._reader(len(leaves)) as reader:
-            for run in together:
-                yield from reader.iter_batches(step, run, leaves, use_threads=False)
+        for run in together:
+            yield from handle.decode(run, self._leaves_of(names), step)
 
-    def _with_dense(self, groups: range, names: list[Hashable], step: int) -> Iterator[Any]:
-        """The same batches, with their lists of one length taken straight from the pages."""
-        footers = {group: self._footer.row_group(group) for group in groups}
+    def _with_dense(
+        self, handle: Handle, groups: range, names: list[Hashable], step: int
+    ) -> Iterator[Any]:
+        """The same batches, with any lists of one length taken straight from the pages."""
         columns = {name: self._dense[name] for name in names if name in self._dense}
-        widths = {name: w for name, column in columns.items() if (w := column.width(footers))}
-        if not widths:
-            raise Irregular
-        others = [name for name in names if name not in widths]
-        if self._leaves_of(others):
-            batches = self._decoded(groups, others, step)
+        lists = {n: take for n, column in columns.items() if (take := column.lists(handle, groups))}
+        others = [name for name in names if name not in lists]
+        if self._leaves_of(others) or not lists:
+            batches = self._decoded(handle, groups, others, step)
         else:
             rows = steps(self._starts[groups.start], self._starts[groups.stop], step)
             batches = (_NO_COLUMNS.slice(0, stop - start) for start, stop in rows)
-        with self._file.open() as handle:
-            lists = {
-                name: columns[name].lists(handle, footers, width, partial(self._flat, name))
-                for name, width in widths.items()
-            }
-            for batch in batches:
-                for name, take in lists.items():
-                    batch = batch.append_column(name, take(len(batch)))
-                yield batch
-
-    def _flat(self, name: Hashable, group: int, step: int) -> Iterator[pa.Array]:
-        """The values in a group's lists, as pyarrow reads them."""
-        for batch in self._decoded(range(group, group + 1), [name], step):
-            yield batch.column(0).flatten()
-
-    @contextmanager
-    def _reader(self, columns: int) -> Iterator[pq.ParquetReader]:
-        """Lend this thread a reader that nothing else is using."""
-        use, handle, reader = vars(_spare).pop("reader", (None, None, None))
-        if use != (self, columns):
-            handle, reader = self._file.open(), pq.ParquetReader()
-            # What passes through a column's buffer is copied twice, but a request costs far more.
-            most, in_all = (2**16, 2**24) if self._file.is_local else (2**22, 2**26)
-            # Memory is bounded only with a buffer and without pre-buffering.
-            reader.open(
-                handle,
-                metadata=self._footer,
-                buffer_size=min(most, in_all // max(1, columns)),
-                pre_buffer=False,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=True,
-            )
-        try:
-            yield reader
-        except BaseException:
-            handle.close()
-            raise
-        _spare.reader = (self, columns), handle, reader
+        for batch in batches:
+            for name, take in lists.items():
+                batch = batch.append_column(name, take(len(batch)))
+            yield batch
 
     def _leaves_of(self, names: list[Hashable]) -> list[int]:
         return [leaf for name in names for leaf in self._leaves.get(name, ())]
