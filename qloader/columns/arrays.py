@@ -136,6 +136,8 @@ class Numbers:
             offsets = _to_numpy(lists.offsets)
             if offsets.tobytes() == _even_offsets(len(lists), size, offsets.dtype):
                 return lists.values.slice(0, len(lists) * size)
+        elif isinstance(lists, pa.FixedSizeListArray) and lists.type.list_size == size:
+            return lists.values.slice(lists.offset * size, len(lists) * size)
         lengths = _list_lengths(lists)
         if len(wrong := np.flatnonzero(lengths != size)):
             raise self._ragged(wrong[0], (int(lengths[wrong[0]]),), (size,))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -106,14 +107,14 @@ class Converter:
             features = _join(parts) if self.columns.transformer is None else self._transform(parts)
         return Block(features, {name: self._read(self.kept, name, columns) for name in self.kept})
 
-    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
+    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, list[Any]]) -> list[Any]:
         """Build batches in the form of the source's rows from each column's batches."""
         if self.form is None:
             return list(states)
-        rows = zip(states, *(kept[name] for name in self.kept), strict=True)
+        rows = zip(states, *map(kept.__getitem__, self.kept), strict=True)
         if self.form is dict:
             names = [STATE, *self.kept]
-            return [dict(zip(names, row, strict=False)) for row in rows]
+            return list(map(dict, map(zip, repeat(names), rows)))
         fields = range(1, len(getattr(self.form, "_fields", ())))
         if self.form is not tuple and list(self.kept) == list(fields):
             return [self.form(*row) for row in rows]

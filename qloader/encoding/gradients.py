@@ -14,7 +14,7 @@ from torch import Tensor
 from qloader.encoding.plan import Plan, make_plan
 from qloader.engines import ENGINES
 from qloader.primitives import Normalize, Product, QuadraticPhase
-from qloader.primitives.quadratic import bit_table, coefficients_backward, term_positions
+from qloader.primitives.quadratic import coefficients_backward, moments
 
 
 def features_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def features_gradient(plan: Plan, x: Tensor, grad: Tensor) -> Tensor:
         case Normalize() | Product() as primitive if len(x):
             result = ENGINES[plan.engine].gradient(primitive, x, grad)
         case QuadraticPhase() as primitive if len(x):
-            by_term = _moments(primitive, _phase_gradient(primitive, plan, x, grad))
+            by_term = moments(primitive, _phase_gradient(primitive, plan, x, grad))
             result = coefficients_backward(primitive, x, by_term)
         case _:
             return x.new_zeros(x.shape)
@@ -54,18 +54,3 @@ def _phase_gradient(primitive: QuadraticPhase, plan: Plan, x: Tensor, grad: Tens
 def _slope(state: Tensor, grad: Tensor) -> Tensor:
     """Im(conj(state)·grad)."""
     return (state.real * grad.imag).addcmul_(state.imag, grad.real, value=-1)
-
-
-def _moments(primitive: QuadraticPhase, weights: Tensor) -> Tensor:
-    """Σ_b weights(b)·b_i·b_j for each term, and last the plain sum."""
-    n, rows = primitive.num_qubits, len(weights)
-    half = (n + 1) // 2
-    low, high = bit_table(half, weights.device), bit_table(n - half, weights.device)
-    tile = weights.view(rows, -1, 1 << half).double()
-    by_low, by_high = tile.sum(1, keepdim=True), tile.sum(2).unsqueeze(1)
-    matrix = tile.new_zeros(rows, n, n)
-    matrix[:, :half, :half] = (low * by_low) @ low.T
-    matrix[:, half:, :half] = high @ (tile @ low.T)
-    matrix[:, half:, half:] = (high * by_high) @ high.T
-    positions = term_positions(n, primitive.big_endian, weights.device)
-    return torch.cat([matrix.flatten(1).index_select(1, positions), by_low.sum(2)], 1)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -30,14 +30,21 @@ from qloader.sources.base import Source
 _CHUNK_BATCHES = 128
 
 
+class _Uploaded(NamedTuple):
+    """What the chunks of a stage share."""
+
+    plan: Plan
+    kept: list[Any]  # a tensor or an array of objects for each column
+    batches: dict[Hashable, Iterator[Any]]  # each kept column's, from the next chunk's on
+
+
 class _Chunk(NamedTuple):
     """Batches that are on the device, and are encoded in one launch."""
 
-    plan: Plan
+    stage: _Uploaded
     features: Tensor
     sizes: list[int]
     skip: int  # as in `Stage`
-    kept: dict[Hashable, Any]  # a tensor or a list for each column
 
 
 class Encoded(NamedTuple):
@@ -67,7 +74,7 @@ class Prefetcher:
         def launch() -> tuple[_Chunk, Launched]:
             chunk = queue.popleft()
             with label("qloader.encode"):
-                return chunk, lanes.launch(chunk.plan, chunk.features)
+                return chunk, lanes.launch(chunk.stage.plan, chunk.features)
 
         ahead = None
         with closing(lanes):
@@ -78,16 +85,16 @@ class Prefetcher:
                         queue.extend(next(uploaded, ()))
                     if not queue:
                         return
-                chunk, launched = ahead or launch()
+                (stage, _, sizes, skip), launched = ahead or launch()
                 ahead = None
                 if launched.states.nbytes <= lanes.ahead_bytes:
                     if not queue and uploaded.ready:  # a slow source must not hold this chunk back
                         queue.extend(next(uploaded))
                     ahead = launch() if queue else None
-                lanes.hand_over(launched, chunk.kept.values())
-                kept = {name: _split(column, chunk.sizes) for name, column in chunk.kept.items()}
-                batches = assemble(_split(launched.states, chunk.sizes), kept)
-                yield Encoded(batches[chunk.skip :], chunk.sizes[chunk.skip :], clock() - began)
+                lanes.hand_over(launched, stage.kept)
+                kept = {name: [*islice(each, len(sizes))] for name, each in stage.batches.items()}
+                batches = assemble(_split(launched.states, sizes), kept)
+                yield Encoded(batches[skip:], sizes[skip:], clock() - began)
                 del batches, launched
 
     def _uploads(self, stages: Iterator[Stage]) -> Iterator[list[_Chunk]]:
@@ -111,20 +118,13 @@ class Prefetcher:
 
         step = lanes.chunk_bytes // (plan.state_bytes * max(*sizes, 1))
         step = min(max(step, 1), _CHUNK_BATCHES)
-        groups = [sizes[start : start + step] for start in range(0, len(sizes), step)]
-        rows = list(map(sum, groups))
-        pieces = zip(*(_split(column, rows) for column in (features, *kept.values())), strict=True)
-        chunks = [
-            _Chunk(
-                plan,
-                piece,
-                group,
-                max(stage.skip - at * step, 0),
-                dict(zip(kept, others, strict=True)),
-            )
-            for at, (group, (piece, *others)) in enumerate(zip(groups, pieces, strict=True))
-        ]
-        return chunks[stage.skip // step :]
+        first, skip = divmod(stage.skip, step)
+        groups = _groups(sizes, step)
+        pieces = _split(features, list(map(sum, groups)))
+        batches = {name: _batches(column, sizes, first * step) for name, column in kept.items()}
+        shared = _Uploaded(plan, list(kept.values()), batches)
+        skips = chain([skip], repeat(0))
+        return list(map(_Chunk, repeat(shared), pieces[first:], groups[first:], skips))
 
     def _check(self, plan: Plan, features: Tensor, stage: Stage) -> None:
         try:
@@ -136,6 +136,17 @@ class Prefetcher:
                 blame_function(error)
             self.source.locate(error)
             raise
+
+
+def _groups(sizes: list[int], step: int) -> list[list[int]]:
+    return [sizes[start : start + step] for start in range(0, len(sizes), step)]
+
+
+def _batches(column: Any, sizes: list[int], first: int) -> Iterator[Any]:
+    """A column's batches from number `first` on, cut many at a time however small a chunk is."""
+    groups = _groups(sizes, _CHUNK_BATCHES)
+    pieces = _split(column, list(map(sum, groups)))
+    return islice(chain.from_iterable(map(_split, pieces, groups)), first, None)
 
 
 def _split(column: Any, sizes: list[int]) -> Sequence[Any]:

@@ -22,7 +22,8 @@ from qloader.pipeline.threads import Crew
 from qloader.sources.base import Stream, Table
 
 # A stage is large enough to hide what it costs in Python, and small enough to hold a few.
-_STAGE_BYTES = 16 << 20
+_STAGE_BYTES = 32 << 20
+_STAGE_VALUES = 16 << 20  # which the checks may widen
 _STAGE_BATCHES = 1024
 
 
@@ -258,10 +259,9 @@ def _stream_order(stream: Stream, order: Order) -> Order:
 
 
 def _stage_batches(source: Table | Stream, order: Order) -> int:
-    batches = min(_STAGE_BYTES, order.buffer_bytes // 4) // (
-        order.batch_size * max(source.row_bytes, 1)
-    )
-    return min(_power_of_two(batches), _STAGE_BATCHES)
+    rows = min(_STAGE_BYTES, order.buffer_bytes // 16) // max(source.row_bytes, 1)
+    rows = min(rows, _STAGE_VALUES // max(source.width, 1))
+    return min(_power_of_two(rows // order.batch_size), _STAGE_BATCHES)
 
 
 def _power_of_two(limit: int) -> int:

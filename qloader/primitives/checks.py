@@ -1,6 +1,6 @@
 """Find the first row that cannot be encoded, and say why."""
 
-from math import isnan
+from math import isfinite, isnan
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ LARGEST_ANGLE = 1e15  # float64 can hardly tell where in its turn a larger one l
 
 def check_rows(primitive: Primitive, x: Tensor) -> None:
     """Raise `RowError` for the first bad row of `x`. On a GPU this waits for the current stream."""
-    if not (isinstance(primitive, Product | QuadraticPhase) and are_angles(primitive, x.detach())):
+    quick = _have_directions if isinstance(primitive, Normalize) else are_angles
+    if isinstance(primitive, OneHot) or not quick(primitive, x.detach()):
         check_each_row(primitive, x)
 
 
@@ -70,8 +71,14 @@ def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
 
 def are_angles(primitive: Primitive, x: Tensor) -> bool:
     """A quick test that can be wrong only by saying no."""
-    norm = torch.linalg.vector_norm(x if x.is_floating_point() else x.double())
+    norm = torch.linalg.vector_norm(x if x.is_floating_point() else x.float())
     return norm.item() < _largest_feature(primitive) / 2  # the half allows for its rounding
+
+
+def _have_directions(_: Primitive, x: Tensor) -> bool:
+    """Whether no row is zero or not finite, by as quick a test as `are_angles`."""
+    norms = torch.linalg.vector_norm(x if x.is_floating_point() else x.float(), dim=1)
+    return isfinite(norms.log_().mean().item())
 
 
 def _largest_feature(primitive: Primitive) -> float:

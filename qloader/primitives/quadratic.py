@@ -30,16 +30,23 @@ def coefficients_backward(primitive: QuadraticPhase, x: Tensor, grad: Tensor) ->
     return result.index_add_(1, second, by_pair * centred[:, first])
 
 
+def moments(primitive: QuadraticPhase, weights: Tensor) -> Tensor:
+    """Σ_b weights(b)·b_i·b_j for each term, and last the plain sum, in float64."""
+    low, high, positions = _split_terms(primitive.num_qubits, primitive.big_endian, weights.device)
+    tile = weights.view(len(weights), -1, low.shape[1]).double()
+    return (high @ (tile @ low.T)).flatten(1).index_select(1, positions)
+
+
 def coefficient_matrix(primitive: QuadraticPhase, values: Tensor) -> Tensor:
     """Coefficients as `(rows, n, n)` lower triangles: [k, m] multiplies index bits k and m."""
     n = primitive.num_qubits
-    positions = term_positions(n, primitive.big_endian, values.device)
+    positions = _term_positions(n, primitive.big_endian, values.device)
     matrix = values.new_zeros(len(values), n * n)
     return matrix.index_copy_(1, positions, values[:, : primitive.terms]).view(-1, n, n)
 
 
 @cache
-def term_positions(n: int, big_endian: bool, device: torch.device) -> Tensor:
+def _term_positions(n: int, big_endian: bool, device: torch.device) -> Tensor:
     """Where each coefficient lies in a flattened `coefficient_matrix`."""
     bits = [(n - 1 - i, n - 1 - j) if big_endian else (j, i) for i, j in _term_qubits(n)]
     return torch.tensor([k * n + m for k, m in bits], device=device)
@@ -50,6 +57,24 @@ def bit_table(bits: int, device: torch.device) -> Tensor:
     """`(bits, 2**bits)` in float64: [k, b] is bit k of b."""
     index = torch.arange(1 << bits, device="cpu")
     return ((index >> index[:bits, None]) & 1).to(device, torch.float64)
+
+
+@cache
+def _split_terms(n: int, big_endian: bool, device: torch.device) -> tuple[Tensor, ...]:
+    """Each term is a factor of an index's low bits times one of its high bits.
+
+    Return the tables of both kinds of factor, and each term's place among all their products.
+    """
+    half = (n + 1) // 2
+    bits = [1 << (n - 1 - k if big_endian else k) for k in range(n)]
+    masks = torch.tensor([*(bits[i] | bits[j] for i, j in _term_qubits(n)), 0], device="cpu")
+    tables, places = [], []
+    for part, size in (masks % (1 << half), half), (masks >> half, n - half):
+        factors, place = part.unique(return_inverse=True)
+        index = torch.arange(1 << size, device="cpu")
+        tables.append((index & factors[:, None] == factors[:, None]).to(device, torch.float64))
+        places.append(place)
+    return *tables, (places[1] * len(tables[0]) + places[0]).to(device)
 
 
 def _term_qubits(n: int) -> list[tuple[int, int]]:

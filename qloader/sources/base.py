@@ -23,7 +23,7 @@ class Source(ABC):
         """A few JSON values that change with the data, but not with the folder that holds it."""
 
     @abstractmethod
-    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
+    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, list[Any]]) -> list[Any]:
         """Build batches in the form of the source's rows from each column's batches."""
 
     @abstractmethod

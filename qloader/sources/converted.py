@@ -32,7 +32,7 @@ class Converted(Source):
         self.working_bytes = max(1, converter.working_bytes + objects)
         self.step = max(1, BLOCK_BYTES // self.working_bytes)  # the rows in a block
 
-    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, Sequence[Any]]) -> list[Any]:
+    def assemble(self, states: Sequence[Tensor], kept: dict[Hashable, list[Any]]) -> list[Any]:
         return self.converter.assemble(states, kept)
 
     def identity(self) -> dict[str, Any]:

@@ -139,6 +139,8 @@ class Program:
             scratch = states.new_empty(x.shape[0] * self._scratch, dtype=torch.float64)
         if INTERPRETED:
             self._interpret(x, states, scratch, target, checked)
+        elif torch._C._cuda_getDevice() == self._index:  # which saves a sixth of a launch
+            self._launch(x, states, scratch, target, checked)
         else:
             with torch.accelerator.device_index(self._index):
                 self._launch(x, states, scratch, target, checked)

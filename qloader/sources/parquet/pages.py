@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD")  # with the others, unpacking is the cost anyway
+WINDOW_BYTES = 2**23  # read at once, as each read hands the GIL over
 
 _HEADER_BYTES = 512  # several times what the header of a page of numbers takes
-_LARGEST_PAGE = 2**25 - 1  # beyond, `malloc` takes fresh memory each time, and pyarrow does not
+_LARGEST_PAGE = 2**25  # three are held at a time, where pyarrow holds two
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3  # kinds of page
 _RLE = 3
 _IS_PLAIN = {0: True, 2: False, 8: False}  # by encoding; the last two refer to a dictionary
@@ -29,26 +30,32 @@ class Page(NamedTuple):
 
 def data_pages(handle: pa.NativeFile, chunk: Any) -> Iterator[Page]:
     """Yield the pages of a column of lists in one row group."""
+    codec = None if chunk.compression == "UNCOMPRESSED" else pa.Codec(chunk.compression)
     offset, entries = chunk.data_page_offset, chunk.num_values
     end = offset + chunk.total_compressed_size
+    window = memoryview(b"")  # the bytes from `offset` on, as far as they have been read
+
+    def reach(size: int) -> memoryview:
+        if len(window) >= min(size, end - offset):
+            return window
+        handle.seek(offset)
+        return _view(handle.read_buffer(min(max(size + _HEADER_BYTES, WINDOW_BYTES), end - offset)))
+
     try:
-        ahead = handle.read_at(_HEADER_BYTES, offset)
         while entries > 0:
-            header, header_size = _struct(ahead, 0)
-            kind, size, checksum = header[1], header[3], header.get(4)
-            offset += header_size
-            if not (0 <= size <= end - offset and header[2] <= _LARGEST_PAGE):
+            window = reach(_HEADER_BYTES)
+            header, start = _struct(bytes(window[:_HEADER_BYTES]), 0)
+            kind, stop, checksum = header[1], start + header[3], header.get(4)
+            if stop < start or header[2] > _LARGEST_PAGE or len(window := reach(stop)) < stop:
                 raise Irregular
-            stored = memoryview(handle.read_at(size + _HEADER_BYTES, offset))
-            stored, ahead, offset = stored[:size], bytes(stored[size:]), offset + size
+            stored, window, offset = window[start:stop], window[stop:], offset + stop
             if checksum is not None and zlib.crc32(stored) != checksum % 2**32:
                 raise Irregular
             if kind != _DICTIONARY:
-                page = {_DATA: _page, _DATA_V2: _page_v2}[kind](header, stored, chunk.compression)
+                page = {_DATA: _page, _DATA_V2: _page_v2}[kind](header, stored, codec)
                 if not 0 < page.entries <= entries:
                     raise Irregular
                 entries -= page.entries
-                del stored
                 yield page
     except (LookupError, TypeError, ValueError, OSError) as error:
         raise Irregular from error
@@ -65,7 +72,7 @@ def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     raise Irregular
 
 
-def _page(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
+def _page(header: dict[int, Any], stored: memoryview, codec: pa.Codec | None) -> Page:
     """All of it is compressed, and each kind of level follows its own size."""
     entries, encoding, *level_encodings = (header[5][field] for field in (1, 2, 3, 4))
     if level_encodings != [_RLE, _RLE]:
@@ -78,7 +85,7 @@ def _page(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
     return Page(entries, levels[0], levels[1], rest if _IS_PLAIN[encoding] else None)
 
 
-def _page_v2(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
+def _page_v2(header: dict[int, Any], stored: memoryview, codec: pa.Codec | None) -> Page:
     """Only its values are compressed, if any, and the header has the levels' sizes."""
     entries, encoding, definitions, repetitions = (header[8][field] for field in (1, 4, 5, 6))
     end, values = repetitions + definitions, None
@@ -88,12 +95,17 @@ def _page_v2(header: dict[int, Any], stored: memoryview, codec: str) -> Page:
     return Page(entries, bytes(stored[:repetitions]), bytes(stored[repetitions:end]), values)
 
 
-def _unpack(stored: memoryview, size: int, codec: str) -> memoryview:
-    if codec == "UNCOMPRESSED":
+def _unpack(stored: memoryview, size: int, codec: pa.Codec | None) -> memoryview:
+    if codec is None:
         return stored
-    if size < 0 or (codec == "SNAPPY" and varint(stored, 0)[0] != size):
+    if size < 0 or (codec.name == "snappy" and varint(stored, 0)[0] != size):
         raise Irregular  # pyarrow would hand back bytes that it never wrote
-    return memoryview(pa.decompress(stored, size, codec, asbytes=True))
+    return _view(codec.decompress(stored, size))
+
+
+def _view(buffer: pa.Buffer) -> memoryview:
+    """Pages lie in Arrow's memory, since `bytes` this large are new pages from the system."""
+    return memoryview(buffer).cast("B")
 
 
 def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:

@@ -17,7 +17,7 @@ from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.parquet.dense import DenseColumn
 from qloader.sources.parquet.handles import Handle, lent_handle
-from qloader.sources.parquet.pages import Irregular
+from qloader.sources.parquet.pages import WINDOW_BYTES, Irregular
 from qloader.sources.paths import File
 from qloader.sources.stores import Store, steps
 
@@ -25,7 +25,7 @@ _PROBE_VALUES = 2**16
 # A footer gives no page's size. Most writers stop at about 1 MiB, and these go on.
 _PAGE_BYTES = 5 * 2**18
 _LARGE_PAGE_BYTES = {"DuckDB": 2**27, "fastparquet": 2**31}
-_DENSE_BYTES = 4 * _PAGE_BYTES  # more, where pages of values take over from a dictionary's
+_DENSE_BYTES = 2 * WINDOW_BYTES  # more for a column of `dense`, as it moves to its next window
 _NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
 
 _Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
