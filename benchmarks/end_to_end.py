@@ -46,7 +46,7 @@ BATCH = 64
 PEER_SECONDS = 0.2
 TOLERANCE = 1e-4  # the L2 distance up to which two states count as the same
 LEAST_NOISE = 0.01  # the part of the loop's time that no number of runs is trusted to resolve
-STEPS = {8: 2048, 12: 2048, 16: 256}
+STEPS = {8: 4096, 12: 4096, 16: 2048}  # a loop of about as long as a peer is timed for
 AMPLITUDE_STEPS = {8: 1024, 12: 128, 16: 16}  # its rows are wide: up to 512 MiB a file
 
 # Each case's peers, and what equals their map in qloader.

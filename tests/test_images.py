@@ -43,11 +43,11 @@ def test_pixels_are_flattened_as_height_width_channel(format, mode, size):
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
 def test_small_images_are_decoded_together_unless_one_differs(format):
     files = [image_bytes(image, format) for image in pictures()]
-    assert flat(decode_alike(files, "RGB", (5, 7, 3))) == flat(
-        Image.open(BytesIO(f)) for f in files
-    )
+    out = np.empty((len(files), 5, 7, 3))
+    assert decode_alike(files[0], files, "RGB", out)
+    assert flat(out) == flat(Image.open(BytesIO(f)) for f in files)
     files[4] = image_bytes(pictures()[4], format, dpi=(300, 300))
-    assert decode_alike(files, "RGB", (5, 7, 3)) is None
+    assert not decode_alike(files[0], files, "RGB", out)
     assert read(stored(files))[0].tolist() == flat(Image.open(BytesIO(file)) for file in files)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from io import BytesIO
 from threading import Lock
 from typing import IO, Any
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from qloader.columns.arrays import Objects, Shape
-from qloader.columns.thumbnails import decode_alike
+from qloader.columns.thumbnails import decode_alike, pooled
 from qloader.columns.values import Values, check_width, first_present, holds_objects, unwrap
 from qloader.errors import InputError, QloaderError, RowError
 
@@ -63,33 +64,32 @@ class Pixels:
 
     def read(self, values: Values) -> np.ndarray:
         """Return `(rows, height, width)` or `(rows, height, width, channel)` pixels."""
-        pixels = np.empty((len(values), *self.shape), self.dtype)
-        rows = _stored(values)
-
-        def decode(row: int) -> None:
-            pixels[row] = self._read_one(row, rows[row])
-
+        pixels, files = pooled((len(values), *self.shape), self.dtype), _stored(values)
         if pixels[0].nbytes > _SMALL_BYTES and _EXTRA_THREADS.acquire(blocking=False):
+            size = -(-len(files) // _THREADS)
+            runs = [range(len(files))[start : start + size] for start in range(0, len(files), size)]
             try:
                 with ThreadPoolExecutor(_THREADS, "qloader.images") as pool:
-                    list(pool.map(decode, range(len(rows))))
+                    list(pool.map(partial(self._read_run, files, pixels), runs))
             finally:
                 _EXTRA_THREADS.release()
-        elif (together := self._read_together(rows)) is not None:
-            pixels[:] = together
         else:
-            list(map(decode, range(len(rows))))
+            self._read_run(files, pixels, range(len(files)))
         return pixels
 
-    def _read_together(self, rows: list[Any]) -> np.ndarray | None:
-        if not all(isinstance(stored, bytes) for stored in rows):
-            return None
-        self._read_one(0, rows[0])
-        with _decoding(0):
-            first = _open(BytesIO(rows[0]))
-        if first.mode != self.mode or _may_be_turned(first):
-            return None
-        return decode_alike(rows, self.mode, self.shape)
+    def _read_run(self, files: list[Any], pixels: np.ndarray, rows: range) -> None:
+        """Read the first image with every check, and the others together if they are like it."""
+        (first, *others), rest = files[rows.start : rows.stop], rows[1:]
+        pixels[rows.start] = self._read_one(rows.start, first)
+        if others and all(isinstance(stored, bytes) for stored in (first, *others)):
+            image = _open(BytesIO(first))
+            is_as_stored = image.mode == self.mode and not _may_be_turned(image)
+            if is_as_stored and decode_alike(
+                first, others, self.mode, pixels[rest.start : rest.stop]
+            ):
+                return
+        for row in rest:
+            pixels[row] = self._read_one(row, files[row])
 
     def _read_one(self, row: int, stored: Any) -> np.ndarray | float:
         if stored is None:

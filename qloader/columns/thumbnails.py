@@ -5,6 +5,7 @@ that start with the same header need it read only once.
 """
 
 import zlib
+from math import prod
 
 import numpy as np
 import pyarrow as pa
@@ -14,28 +15,31 @@ _PNG_HEADER = 33  # the signature and the IHDR chunk
 _JPEG = b"\xff\xd8"
 
 
-def decode_alike(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Return the pixels of files that are like the first, or None if any needs a closer look.
+def pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array in Arrow's memory. `malloc` would take new pages for each block of images."""
+    return np.frombuffer(pa.allocate_buffer(prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
-    The caller has found that the first one is stored with this mode and shape.
+
+def decode_alike(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
+    """Write the pixels of files that are like `first`, or return False if any needs a closer look.
+
+    The caller has found that `first` is stored with this mode, and the shape of a row of `out`.
     """
     if mode not in ("L", "RGB", "RGBA"):
-        return None
+        return False
     try:
-        if files[0].startswith(_PNG):
-            return _decode_pngs(files, mode, shape)
-        if files[0].startswith(_JPEG):
-            return _decode_jpegs(files, mode, shape)
+        if first.startswith(_PNG):
+            return _decode_pngs(first, files, mode, out)
+        return first.startswith(_JPEG) and _decode_jpegs(first, files, mode, out)
     except (OSError, ValueError, TypeError):
-        pass  # decoding them one by one will name a bad row, and works with any Pillow
-    return None
+        return False  # decoding them one by one will name a bad row, and works with any Pillow
 
 
-def _decode_pngs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.ndarray | None:
+def _decode_pngs(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
     """Inflate all the files in one call, and undo their filters as those of one tall image."""
     from PIL import Image
 
-    header = files[0][:_PNG_HEADER]
+    header = first[:_PNG_HEADER]
     is_plain = header[24] == 8 and header[28] == 0  # 8 bits a channel, not interlaced
     # Around the one IDAT chunk's data lie its length and name, its checksum, and the IEND chunk.
     streams = [file[_PNG_HEADER + 8 : -16] for file in files]
@@ -43,37 +47,39 @@ def _decode_pngs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.nd
         file.startswith(header + len(stream).to_bytes(4) + b"IDAT")
         for file, stream in zip(files, streams, strict=True)
     ):
-        return None
+        return False
 
-    count, height, line = len(files), shape[0], 1 + int(np.prod(shape[1:]))
+    (count, height, width), line = out.shape[:3], 1 + prod(out.shape[2:])
     inflated = pa.CompressedInputStream(pa.py_buffer(b"".join(streams)), "gzip")
     lines = np.frombuffer(inflated.read_buffer(count * height * line + 1), np.uint8)
     # A filter may refer to the line above, which for an image's first line must be zeros.
     tall = np.zeros((count, 1 + height, line), np.uint8)
     tall[:, 1:] = lines.reshape(count, height, line)
-    size = (shape[1], count * (1 + height))
+    size = (width, count * (1 + height))
     image = Image.frombytes(mode, size, zlib.compress(tall.data, level=0), "zip", mode)
-    return np.asarray(image).reshape(count, 1 + height, *shape[1:])[:, 1:]
+    out[:] = np.asarray(image).reshape(count, 1 + height, *out.shape[2:])[:, 1:]
+    return True
 
 
-def _decode_jpegs(files: list[bytes], mode: str, shape: tuple[int, ...]) -> np.ndarray | None:
+def _decode_jpegs(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
     from PIL import Image
 
-    first, end = files[0], len(_JPEG)
+    end = len(_JPEG)
     while first[end : end + 1] == b"\xff" and first[end + 1 : end + 2] != b"\xda":
         end += 2 + int.from_bytes(first[end + 2 : end + 4])
     header = first[: end + 2]  # all segments, up to the marker that starts the scan
     if not header.endswith(b"\xff\xda") or not all(file.startswith(header) for file in files):
-        return None
-    height, width = shape[:2]
-    canvas, pixels = Image.new(mode, (width, height)), bytearray()
+        return False
+    count, height, width = out.shape[:3]
+    canvas = Image.new(mode, (width, height))
     # Pillow's own memory, with four bytes to a colour pixel: `tobytes` repacks under the GIL.
     memory = pa.array(canvas).buffers()[-1]
-    for file in files:
+    padded = pooled((count, memory.size), np.dtype(np.uint8))
+    for file, copy in zip(files, padded, strict=True):
         canvas.frombytes(file, "jpeg", mode, "")  # raises unless it covers the whole canvas
-        pixels += memoryview(memory)
-    if pa.array(canvas).buffers()[-1].address != memory.address:
-        return None  # Pillow does not promise to decode in place
-    padded = np.frombuffer(pixels, np.uint8).reshape(len(files), height, width, -1)
-    channels = [padded[..., k] for k in range(len(mode))]
-    return np.stack(channels, axis=-1).reshape(len(files), *shape)
+        copy.data[:] = memoryview(memory).cast("B")
+    pixels = count * height * width
+    for channel in range(len(mode)):
+        out.reshape(pixels, -1)[:, channel] = padded.reshape(pixels, -1)[:, channel]
+    # Pillow does not promise to decode in place.
+    return pa.array(canvas).buffers()[-1].address == memory.address
