@@ -78,9 +78,10 @@ def test_states_that_were_never_handed_out_spoil_no_later_tensor(monkeypatch):
     assert all((tensor == 7).all() for tensor in later)
 
 
-def test_uploads_do_not_pile_up_before_a_slow_consumer():
-    wide = np.ones((1, 2**15), np.float32).repeat(8192, 0)
-    assert peak_reserved(QuantumDataLoader(wide, "amplitude")) <= 512 * MIB
+@pytest.mark.parametrize(("width", "num_qubits"), [(2**15, 15), (14_300, 16)])  # the largest stage
+def test_uploads_do_not_pile_up_before_a_slow_consumer(width, num_qubits):
+    wide = np.ones((1, width), np.float32).repeat(8192, 0)
+    assert peak_reserved(QuantumDataLoader(wide, "amplitude", num_qubits=num_qubits)) <= 512 * MIB
 
 
 def test_wide_rows_survive_the_pinned_buffers():

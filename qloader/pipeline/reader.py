@@ -22,7 +22,7 @@ from qloader.pipeline.threads import Crew
 from qloader.sources.base import Stream, Table
 
 # A stage is large enough to hide what it costs in Python, and small enough to hold a few.
-_STAGE_BYTES = 32 << 20
+_STAGE_BYTES = 28 << 20  # four, and three chunks of states, fit 512 MiB of a GPU
 _STAGE_VALUES = 16 << 20  # which the checks may widen
 _STAGE_BATCHES = 1024
 
