@@ -114,6 +114,17 @@ def test_pyarrow_reads_what_would_gain_nothing(tmp_path, options):
     assert np.array_equal(features, x) and by_pyarrow
 
 
+def test_many_reads_at_once_leave_the_gil_to_pyarrow(tmp_path):
+    x = matrix(30)
+    pq.write_table(table_of(x), tmp_path / "a", use_dictionary=False)
+    others = [blocks(tmp_path / "a") for _ in range(4)]
+    assert all(np.array_equal(next(other).features, x) for other in others)
+    features, by_pyarrow = read(tmp_path / "a")
+    assert np.array_equal(features, x) and by_pyarrow
+    others.clear()
+    assert_straight(tmp_path / "a", x)
+
+
 def test_part_of_a_group_with_kept_lists_and_a_partition(tmp_path):
     x = matrix(50, values=1_500_000)
     (folder := tmp_path / "site=4").mkdir()

@@ -12,6 +12,7 @@ from qloader.sources.paths import File
 # Opening a reader hands the GIL over more often than reading a row group does. So a thread keeps
 # the last handle that it used, until it moves to another file or ends.
 _spare = threading.local()
+_lent: set["Handle"] = set()
 
 
 class Handle:
@@ -45,15 +46,23 @@ class Handle:
         return reader
 
 
+def reads_underway() -> int:
+    """How many reads, of any file, hold a handle now."""
+    return len(_lent)
+
+
 @contextmanager
 def lent_handle(file: File, footer: pq.FileMetaData) -> Iterator[Handle]:
     """Lend this thread a handle that nothing else is using."""
     handle = vars(_spare).pop("handle", None)
     if handle is None or handle.footer is not footer:
         handle = Handle(file, footer)
+    _lent.add(handle)
     try:
         yield handle
     except BaseException:
         handle.bytes.close()
         raise
+    finally:
+        _lent.remove(handle)
     _spare.handle = handle

@@ -16,7 +16,7 @@ from qloader.columns.arrays import row_shape
 from qloader.errors import InputError
 from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS
 from qloader.sources.parquet.dense import DenseColumn
-from qloader.sources.parquet.handles import Handle, lent_handle
+from qloader.sources.parquet.handles import Handle, lent_handle, reads_underway
 from qloader.sources.parquet.pages import WINDOW_BYTES, Irregular
 from qloader.sources.paths import File
 from qloader.sources.stores import Store, steps
@@ -26,6 +26,9 @@ _PROBE_VALUES = 2**16
 _PAGE_BYTES = 5 * 2**18
 _LARGE_PAGE_BYTES = {"DuckDB": 2**27, "fastparquet": 2**31}
 _DENSE_BYTES = 2 * WINDOW_BYTES  # more for a column of `dense`, as it moves to its next window
+# `dense` takes a third of the time that pyarrow does, but holds the GIL for a quarter of its own.
+# So pyarrow, which gives the same rows, is the faster one on many threads.
+_MOST_DENSE_READS = 4
 _NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
 
 _Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
@@ -139,7 +142,8 @@ class ParquetStore(Store):
         self, handle: Handle, groups: range, names: list[Hashable], step: int
     ) -> Iterator[Any]:
         """The same batches, with any lists of one length taken straight from the pages."""
-        columns = {name: self._dense[name] for name in names if name in self._dense}
+        dense = self._dense if reads_underway() <= _MOST_DENSE_READS else {}
+        columns = {name: dense[name] for name in names if name in dense}
         lists = {n: take for n, column in columns.items() if (take := column.lists(handle, groups))}
         others = [name for name in names if name not in lists]
         if self._leaves_of(others) or not lists:
