@@ -14,7 +14,7 @@ from qloader.pipeline.threads import Ahead, Crew
 from qloader.profiling import label
 from qloader.sources.base import Table
 
-_MAX_DECODERS = 16
+_MAX_DECODERS = 10  # more would only lengthen the queue for the GIL
 _DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes, unless the table says more
 _BLOCKS_BYTES = 16 << 20  # the part of that in blocks
 

@@ -25,7 +25,6 @@ from qloader.sources.base import Stream, Table
 _STAGE_BYTES = 28 << 20  # four, and three chunks of states, fit 512 MiB of a GPU
 _STAGE_VALUES = 16 << 20  # which the checks may widen
 _STAGE_BATCHES = 1024
-_RAMP = 8  # a stage over the first one, unless the user's code makes the rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +58,17 @@ class _Grid:
     batch_size: int
     stage_batches: int  # a power of two
     window: int  # rows
-    first_batches: int  # stages start this small and double, so that the first rows come early
+    ramp: bool  # whether stages start at one batch and double, so that slow rows come early
 
     def window_at(self, position: int) -> range:
         start = position - position % self.window
         return range(start, start + self.window)
 
     def stage_at(self, position: int) -> range:
-        batches = _power_of_two(max(position // self.batch_size, self.first_batches))
-        rows = min(batches, self.stage_batches) * self.batch_size
+        batches = self.stage_batches
+        if self.ramp:
+            batches = min(_power_of_two(position // self.batch_size), batches)
+        rows = batches * self.batch_size
         start, window = position - position % rows, self.window_at(position)
         return range(max(start, window.start), min(start + rows, window.stop))
 
@@ -141,8 +142,7 @@ class Reader:
         rows = len(order.share(total))
         spans = order.reads(table, epoch)
         window = order.window_rows(table.row_bytes, rows)
-        most = _stage_batches(table, order)
-        grid = _Grid(order.batch_size, most, window, most // _RAMP if table.stable else 1)
+        grid = _Grid(order.batch_size, _stage_batches(table, order), window, not table.stable)
 
         start = grid.stage_at(min(batch * order.batch_size, rows - 1)).start
         first_needed = grid.window_at(start).start if order.shuffle else start
@@ -193,7 +193,7 @@ def _cut_stream(stream: Stream, order: Order, epoch: int, crew: Crew) -> Iterato
         window = order.window_rows(stream.row_bytes, None)
     ring = Ring(crew, 2 * window, 0, None)
     crew.spawn("qloader.decode", lambda: ring.fill(0, own_blocks()))
-    grid = _Grid(order.batch_size, stage_batches, window, first_batches=1)
+    grid = _Grid(order.batch_size, stage_batches, window, ramp=True)
     return _cut_ring(ring, grid, order, epoch, 0, lambda: total, lambda at: at * step + order.rank)
 
 

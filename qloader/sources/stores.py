@@ -23,6 +23,7 @@ from qloader.sources.converted import BLOCK_BYTES, PROBE_ROWS, Converted, digest
 _SAMPLES = 16  # places in a store that its digest looks at
 _FEWEST_MERGED_PARTS = 256
 _QUICK_BYTES = 2**21  # decode in about a millisecond, which is what threads take to share a read
+_ENOUGH_READS = 32  # to keep the threads busy; a table that has more makes them longer
 
 
 class Store(ABC):
@@ -103,7 +104,8 @@ class StoreTable(Converted, Table):
         self.decoder_bytes = max(held)
         waits = any(store.waits for store in self._stores)
         if self.stable and not waits and not converter.decodes_images:
-            self.quick_rows = max(1, _QUICK_BYTES // self.working_bytes)
+            quick = max(1, _QUICK_BYTES // self.working_bytes)
+            self.quick_rows = min(max(self._starts[-1] // _ENOUGH_READS, quick), 4 * quick)
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
