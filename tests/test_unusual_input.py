@@ -62,13 +62,32 @@ def test_an_allocation_that_the_system_refuses():
 
 
 def test_an_unchecked_bad_row_spoils_only_its_own_overlaps():
-    kernel = fidelity_kernel(WITH_NAN, method="angle", validate=False)
-    assert kernel.isnan().tolist() == [[False, True], [True, True]]
+    kernel = fidelity_kernel(np.insert(X[:, :2], 1, np.nan, 0), method="angle", validate=False)
+    others = np.delete(np.delete(kernel.numpy(), 1, 0), 1, 1)
+    np.testing.assert_allclose(others, fidelity_kernel(X[:, :2], method="angle"), atol=1e-6)
 
 
 def test_a_pandas_column_that_arrow_cannot_hold_is_kept():
     notes = [1, "two", 3.0, 2**70, (5,)]
     assert only_batch(pd.DataFrame({"x": list(X), "note": notes}))["note"] == notes
+
+
+@pytest.mark.parametrize("odd", [None, "strided", "float64", "swapped", "list", "missing"])
+def test_a_pandas_column_of_wide_arrays_keeps_every_value(odd):
+    x = np.random.default_rng(0).random((40, 600)).astype(np.float32)
+    x[3, 5] = np.nan
+    rows = list(x)
+    rows[35] = {
+        None: x[35],
+        "strided": x[35].repeat(2)[::2],
+        "float64": x[35].astype(np.float64),
+        "swapped": x[35].astype(">f4"),
+        "list": x[35].tolist(),
+        "missing": None,
+    }[odd]
+    x[35] = 7 if odd == "missing" else x[35]
+    batch = only_batch(pd.DataFrame({"x": rows}), method="amplitude", fill_null=7.0)
+    assert_states(batch["state"], formula(np.nan_to_num(x, nan=7), "amplitude", 10))
 
 
 def test_a_polars_series_is_a_column():

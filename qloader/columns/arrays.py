@@ -131,11 +131,13 @@ class Numbers:
     def _items(self, lists: pa.Array, size: int) -> pa.Array:
         """Flatten lists without nulls that must all have `size` items."""
         # Each call into Arrow or NumPy hands the GIL to another thread, which costs more than the
-        # call. So the usual kinds of list are checked and flattened without any.
+        # call. So the usual kinds of list are checked and flattened with one at most.
         if isinstance(lists, pa.ListArray | pa.LargeListArray):
             offsets = _to_numpy(lists.offsets)
+            first = int(offsets[0])
+            offsets = offsets - first if first else offsets
             if offsets.tobytes() == _even_offsets(len(lists), size, offsets.dtype):
-                return lists.values.slice(0, len(lists) * size)
+                return lists.values.slice(first, len(lists) * size)
         elif isinstance(lists, pa.FixedSizeListArray) and lists.type.list_size == size:
             return lists.values.slice(lists.offset * size, len(lists) * size)
         lengths = _list_lengths(lists)

@@ -4,17 +4,17 @@ import json
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
-from threading import Lock
+from threading import get_ident
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from qloader.columns.arrays import Objects, Shape
-from qloader.columns.thumbnails import decode_alike, pooled
+from qloader.columns.thumbnails import decode_alike, header_of, pooled
 from qloader.columns.values import Values, check_width, first_present, holds_objects, unwrap
 from qloader.errors import InputError, QloaderError, RowError
 
@@ -23,8 +23,9 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SMALL_BYTES = 2**15
 _THREADS = 4
 # A row group or a stream has one decoder, which these threads help. Where many decoders are at
-# work, starting threads for each would cost more than it gains, so one at a time may have them.
-_EXTRA_THREADS = Lock()
+# work, starting threads for each would cost more than it gains.
+_FEW_READERS = 2
+_readers: set[int] = set()  # the threads that are in `Pixels.read`
 
 
 def holds_bytes(values: Values) -> bool:
@@ -50,6 +51,8 @@ class Pixels:
     mode: str
     convert_to: str | None
     fill: float | None = None
+    # The last header that was found to need no converting or turning.
+    _plain_header: list[bytes] = field(default_factory=list, compare=False)
 
     @classmethod
     def like_first(cls, values: Values, convert_to: str | None) -> "Pixels | None":
@@ -65,30 +68,32 @@ class Pixels:
     def read(self, values: Values) -> np.ndarray:
         """Return `(rows, height, width)` or `(rows, height, width, channel)` pixels."""
         pixels, files = pooled((len(values), *self.shape), self.dtype), _stored(values)
-        if pixels[0].nbytes > _SMALL_BYTES and _EXTRA_THREADS.acquire(blocking=False):
-            size = -(-len(files) // _THREADS)
-            runs = [range(len(files))[start : start + size] for start in range(0, len(files), size)]
-            try:
+        _readers.add(thread := get_ident())
+        try:
+            if pixels[0].nbytes > _SMALL_BYTES and len(_readers) <= _FEW_READERS:
+                rows, size = range(len(files)), -(-len(files) // _THREADS)
+                runs = [rows[start : start + size] for start in rows[::size]]
                 with ThreadPoolExecutor(_THREADS, "qloader.images") as pool:
                     list(pool.map(partial(self._read_run, files, pixels), runs))
-            finally:
-                _EXTRA_THREADS.release()
-        else:
-            self._read_run(files, pixels, range(len(files)))
+            else:
+                self._read_run(files, pixels, range(len(files)))
+        finally:
+            _readers.remove(thread)
         return pixels
 
     def _read_run(self, files: list[Any], pixels: np.ndarray, rows: range) -> None:
-        """Read the first image with every check, and the others together if they are like it."""
-        (first, *others), rest = files[rows.start : rows.stop], rows[1:]
-        pixels[rows.start] = self._read_one(rows.start, first)
-        if others and all(isinstance(stored, bytes) for stored in (first, *others)):
-            image = _open(BytesIO(first))
-            is_as_stored = image.mode == self.mode and not _may_be_turned(image)
-            if is_as_stored and decode_alike(
-                first, others, self.mode, pixels[rest.start : rest.stop]
-            ):
+        """Read files together if they have one header, and else each with every check."""
+        run, out = files[rows.start : rows.stop], pixels[rows.start : rows.stop]
+        if len(run) > 1 and all(isinstance(stored, bytes) for stored in run):
+            header = header_of(run[0])
+            if header not in self._plain_header:
+                self._read_one(rows.start, run[0])
+                image = _open(BytesIO(run[0]))
+                if image.mode == self.mode and not _may_be_turned(image):
+                    self._plain_header[:] = [header]
+            if header in self._plain_header and decode_alike(header, run, self.mode, out):
                 return
-        for row in rest:
+        for row in rows:
             pixels[row] = self._read_one(row, files[row])
 
     def _read_one(self, row: int, stored: Any) -> np.ndarray | float:

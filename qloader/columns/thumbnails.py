@@ -13,6 +13,7 @@ import pyarrow as pa
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_HEADER = 33  # the signature and the IHDR chunk
 _JPEG = b"\xff\xd8"
+_SCAN = b"\xff\xda"  # the marker after a JPEG's last segment
 
 
 def pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -20,26 +21,34 @@ def pooled(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(pa.allocate_buffer(prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
-def decode_alike(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
-    """Write the pixels of files that are like `first`, or return False if any needs a closer look.
+def header_of(file: bytes) -> bytes:
+    """What a PNG or JPEG file says before its pixels. It is empty for other files."""
+    if file.startswith(_PNG):
+        return file[:_PNG_HEADER]
+    end = len(_JPEG)
+    while file[end : end + 1] == b"\xff" and file[end + 1 : end + 2] != _SCAN[1:]:
+        end += 2 + int.from_bytes(file[end + 2 : end + 4])
+    return file[: end + 2] if file.startswith(_JPEG) and file.startswith(_SCAN, end) else b""
 
-    The caller has found that `first` is stored with this mode, and the shape of a row of `out`.
+
+def decode_alike(header: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
+    """Write the pixels of files with this header, or return False if any needs a closer look.
+
+    The caller has found that it stands for this mode, and the shape of a row of `out`.
     """
-    if mode not in ("L", "RGB", "RGBA"):
+    if mode not in ("L", "RGB", "RGBA") or not header:
         return False
     try:
-        if first.startswith(_PNG):
-            return _decode_pngs(first, files, mode, out)
-        return first.startswith(_JPEG) and _decode_jpegs(first, files, mode, out)
+        decode = _decode_pngs if header.startswith(_PNG) else _decode_jpegs
+        return decode(header, files, mode, out)
     except (OSError, ValueError, TypeError):
         return False  # decoding them one by one will name a bad row, and works with any Pillow
 
 
-def _decode_pngs(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
+def _decode_pngs(header: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
     """Inflate all the files in one call, and undo their filters as those of one tall image."""
     from PIL import Image
 
-    header = first[:_PNG_HEADER]
     is_plain = header[24] == 8 and header[28] == 0  # 8 bits a channel, not interlaced
     # Around the one IDAT chunk's data lie its length and name, its checksum, and the IEND chunk.
     streams = [file[_PNG_HEADER + 8 : -16] for file in files]
@@ -61,14 +70,10 @@ def _decode_pngs(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -
     return True
 
 
-def _decode_jpegs(first: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
+def _decode_jpegs(header: bytes, files: list[bytes], mode: str, out: np.ndarray) -> bool:
     from PIL import Image
 
-    end = len(_JPEG)
-    while first[end : end + 1] == b"\xff" and first[end + 1 : end + 2] != b"\xda":
-        end += 2 + int.from_bytes(first[end + 2 : end + 4])
-    header = first[: end + 2]  # all segments, up to the marker that starts the scan
-    if not header.endswith(b"\xff\xda") or not all(file.startswith(header) for file in files):
+    if not all(file.startswith(header) for file in files):
         return False
     count, height, width = out.shape[:3]
     canvas = Image.new(mode, (width, height))
