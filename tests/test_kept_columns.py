@@ -3,7 +3,6 @@
 from io import BytesIO
 
 import numpy as np
-import polars as pl
 import pytest
 import torch
 from fake_sources import flat
@@ -49,15 +48,17 @@ def test_ids_of_64_bits():
 
 
 @pytest.mark.parametrize(
-    ("values", "dtype"), [([{1}, {2}], pl.Object), ([2**100, 3], pl.Int128)], ids=str
+    ("values", "dtype"), [([{1}, {2}], "Object"), ([2**100, 3], "Int128")], ids=str
 )
 def test_polars_types_that_arrow_lacks(values, dtype):
-    frame = pl.DataFrame({"x": X[:2], "other": pl.Series(values, dtype=dtype)})
+    pl = pytest.importorskip("polars")
+    frame = pl.DataFrame({"x": X[:2], "other": pl.Series(values, dtype=getattr(pl, dtype))})
     assert kept(frame, "other") == values
 
 
 def test_categories_that_far_outnumber_a_blocks_rows():
     names = [f"user{row}" for row in range(ROWS)]
+    pl = pytest.importorskip("polars")
     frame = pl.DataFrame({"x": X, "name": pl.Series(names, dtype=pl.Categorical)})
     assert kept(frame[:3], "name") == names[:3]
 
@@ -105,6 +106,7 @@ def test_a_kept_image_keeps_its_format():
 
 def test_lists_of_categories_across_row_groups(tmp_path):
     tags = [[f"tag{row}", "any"][: 1 + row % 2] for row in range(ROWS)]
+    pl = pytest.importorskip("polars")
     frame = pl.DataFrame({"x": X, "tags": pl.Series(tags, dtype=pl.List(pl.Categorical))})
     frame.write_parquet(tmp_path / "a", row_group_size=20)
     assert kept(tmp_path / "a", "tags") == tags

@@ -6,9 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-import duckdb
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pytest
 from fake_sources import NumberedStream, NumberedTable, features_of, flat, ids_of, loader_over
@@ -128,9 +126,9 @@ def test_what_a_decoder_holds_is_foreseen_whoever_wrote_the_file(tmp_path, write
     if writer == "pyarrow":
         write(path, data)
     elif writer == "polars":
-        pl.from_arrow(data).write_parquet(path)
+        pytest.importorskip("polars").from_arrow(data).write_parquet(path)
     else:
-        duckdb.from_arrow(data).write_parquet(str(path))
+        pytest.importorskip("duckdb").from_arrow(data).write_parquet(str(path))
     source = open_source(path, Columns())
     source.step = 64
 
