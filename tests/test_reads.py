@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from fake_sources import NumberedStream, NumberedTable, features_of, flat, ids_of, loader_over
@@ -73,6 +74,11 @@ def test_a_read_that_crosses_files_names_the_right_one(tmp_path):
     with pytest.raises(QloaderError) as caught:
         list(QuantumDataLoader(tmp_path, "angle"))
     assert (Path(caught.value.file).name, caught.value.row) == ("b", 2)
+
+
+def test_rows_that_are_python_objects_take_one_thread():
+    frame = pd.DataFrame({"x": list(np.ones((3000, 784)))})
+    assert open_source(frame, Columns()).quick_rows == 3000
 
 
 def test_slow_rows_are_still_shared_among_threads():

@@ -22,7 +22,7 @@ from qloader.columns.batches import (
 from qloader.columns.block import Block
 from qloader.columns.choice import Columns
 from qloader.columns.transformers import other_names_error
-from qloader.columns.values import as_values, describe, number_type
+from qloader.columns.values import as_values, describe, holds_objects, number_type
 from qloader.errors import InputError
 from qloader.libraries import is_instance
 from qloader.sources.converted import PROBE_ROWS
@@ -48,6 +48,9 @@ class ArrayStore(Store):
 
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         return (self._take(*rows) for rows in steps(start, stop, step))
+
+    def holds_gil(self, names: list[Hashable]) -> bool:
+        return any(holds_objects(columns_of(self.data)[name]) for name in names)
 
     def _take(self, start: int, stop: int) -> Any:
         if self.indices is None:

@@ -49,6 +49,10 @@ class Store(ABC):
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:  # noqa: B027
         """Refuse rows far larger than these columns' sizes, if that shows without decoding."""
 
+    def holds_gil(self, names: list[Hashable]) -> bool:
+        """Whether these columns are Python objects, which only one thread at a time can read."""
+        return False
+
     def stored_bytes(self, name: Hashable) -> int:
         """A column's size before compression, or 0 if that is not known without reading it."""
         return 0
@@ -106,6 +110,8 @@ class StoreTable(Converted, Table):
         if self.stable and not waits and not converter.decodes_images:
             quick = max(1, _QUICK_BYTES // self.working_bytes)
             self.quick_rows = min(max(self._starts[-1] // _ENOUGH_READS, quick), 4 * quick)
+            if columns.transformer is None and first.holds_gil(list(converter.features)):
+                self.quick_rows = max(self._starts[-1], 1)
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
