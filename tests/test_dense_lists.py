@@ -114,6 +114,15 @@ def test_pyarrow_reads_what_would_gain_nothing(tmp_path, options):
     assert np.array_equal(features, x) and by_pyarrow
 
 
+def test_many_list_columns_are_left_to_pyarrow_which_needs_less_memory(tmp_path):
+    x = matrix(30)
+    columns = dict.fromkeys("xyz", table_of(x)["x"])
+    pq.write_table(pa.table(columns), tmp_path / "a", use_dictionary=False)
+    assert_straight(tmp_path / "a", x, features="x", keep="y")
+    features, by_pyarrow = read(tmp_path / "a", features="x")
+    assert np.array_equal(features, x) and by_pyarrow
+
+
 def test_many_reads_at_once_leave_the_gil_to_pyarrow(tmp_path):
     x = matrix(30)
     pq.write_table(table_of(x), tmp_path / "a", use_dictionary=False)

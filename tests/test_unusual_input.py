@@ -72,7 +72,7 @@ def test_a_pandas_column_that_arrow_cannot_hold_is_kept():
     assert only_batch(pd.DataFrame({"x": list(X), "note": notes}))["note"] == notes
 
 
-@pytest.mark.parametrize("odd", [None, "strided", "float64", "swapped", "list", "missing"])
+@pytest.mark.parametrize("odd", [None, "strided", "float64", "swapped", "series", "missing"])
 def test_a_pandas_column_of_wide_arrays_keeps_every_value(odd):
     x = np.random.default_rng(0).random((40, 600)).astype(np.float32)
     x[3, 5] = np.nan
@@ -82,7 +82,7 @@ def test_a_pandas_column_of_wide_arrays_keeps_every_value(odd):
         "strided": x[35].repeat(2)[::2],
         "float64": x[35].astype(np.float64),
         "swapped": x[35].astype(">f4"),
-        "list": x[35].tolist(),
+        "series": pd.Series(x[35], index=range(600)[::-1]),
         "missing": None,
     }[odd]
     x[35] = 7 if odd == "missing" else x[35]

@@ -1,6 +1,5 @@
 """One column's values, whichever library holds them: what they are, and their first row's shape."""
 
-from contextlib import suppress
 from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeGuard
@@ -19,7 +18,9 @@ Values: TypeAlias = pa.Array | np.ndarray | Tensor
 MAX_WIDTH = 2**26
 
 _IMMUTABLE = {str, bytes, int, float, bool, type(None)}
+_NUMPY_KEEPS_GIL = 500  # up to so many values
 _ARROW_NUMBERS = set(map(np.dtype, "bBhHiIqQfd"))
+_form = attrgetter("dtype", "shape")
 
 
 class Kind(Enum):
@@ -69,7 +70,7 @@ def _from_list(rows: list[Any]) -> Values:
         if isinstance(first, Tensor) and len({row.dtype for row in rows}) == 1:
             return as_values(torch.stack(rows))
         if isinstance(first, np.ndarray):
-            array = _stack(rows, first) if first.ndim == 1 and first.size else np.array(rows)
+            array = _stack(rows, first)
         elif isinstance(first, list | tuple | int | float | np.number | np.bool_):
             array = pa.array(rows)
         else:
@@ -82,12 +83,12 @@ def _from_list(rows: list[Any]) -> Values:
 
 
 def _stack(rows: list[Any], first: np.ndarray) -> np.ndarray:
-    """`np.array(rows)`, which takes longer than Arrow, and hands the GIL over for each wide row."""
-    with suppress(AttributeError, pa.ArrowException):  # rows that differ are left to NumPy
-        if first.dtype in _ARROW_NUMBERS and set(map(attrgetter("dtype"), rows)) == {first.dtype}:
-            lists = pa.array(rows, pa.list_(pa.from_numpy_dtype(first.dtype), first.size))
-            return np.ndarray((len(rows), first.size), first.dtype, lists.buffers()[-1])
-    return np.array(rows)
+    """`np.array(rows)`, which hands the GIL over for each wide row. Arrow keeps it."""
+    is_wide = first.ndim == 1 and first.size > _NUMPY_KEEPS_GIL and first.dtype in _ARROW_NUMBERS
+    if not is_wide or set(map(type, rows)) != {np.ndarray} or len(set(map(_form, rows))) > 1:
+        return np.array(rows)
+    lists = pa.array(rows, pa.large_list(pa.from_numpy_dtype(first.dtype)))
+    return np.ndarray((len(rows), first.size), first.dtype, lists.buffers()[-1])
 
 
 def as_objects(rows: Any) -> np.ndarray:

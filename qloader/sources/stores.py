@@ -108,10 +108,7 @@ class StoreTable(Converted, Table):
         self.decoder_bytes = max(held)
         waits = any(store.waits for store in self._stores)
         if self.stable and not waits and not converter.decodes_images:
-            quick = max(1, _QUICK_BYTES // self.working_bytes)
-            self.quick_rows = min(max(self._starts[-1] // _ENOUGH_READS, quick), 4 * quick)
-            if columns.transformer is None and first.holds_gil(list(converter.features)):
-                self.quick_rows = max(self._starts[-1], 1)
+            self.quick_rows = self._quick_rows()
         self.part_rows = np.concatenate([self._parts(store) for store in self._stores])
         self._part_starts = np.cumsum(self.part_rows) - self.part_rows
 
@@ -138,6 +135,14 @@ class StoreTable(Converted, Table):
         with ThreadPoolExecutor(16) as pool:  # files may be remote
             digests = list(pool.map(lambda store: store.digest(names, size), stores))
         return sha256(b"".join(digests)).hexdigest()[:16]
+
+    def _quick_rows(self) -> int:
+        rows, quick = self._starts[-1], max(1, _QUICK_BYTES // self.working_bytes)
+        if self.rounds_by_block:  # longer reads would move the blocks' edges
+            return quick
+        if self._stores[0].holds_gil(list(self.converter.features)):
+            return max(rows, 1)
+        return min(max(rows // _ENOUGH_READS, quick), 4 * quick)
 
     def _blocks(self, store: Store, row: int, stop: int) -> Iterator[Block]:
         batches = filter(row_count, store.read(row, stop, self.converter.names, self.step))

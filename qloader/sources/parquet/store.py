@@ -29,6 +29,7 @@ _DENSE_BYTES = 2 * WINDOW_BYTES  # more for a column of `dense`, as it moves to 
 # `dense` takes a third of the time that pyarrow does, but holds the GIL for a quarter of its own.
 # So pyarrow, which gives the same rows, is the faster one on many threads.
 _MOST_DENSE_READS = 4
+_MOST_DENSE_COLUMNS = 2  # as each takes `_DENSE_BYTES`
 _NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
 
 _Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
@@ -142,8 +143,7 @@ class ParquetStore(Store):
         self, handle: Handle, groups: range, names: list[Hashable], step: int
     ) -> Iterator[Any]:
         """The same batches, with any lists of one length taken straight from the pages."""
-        dense = self._dense if reads_underway() <= _MOST_DENSE_READS else {}
-        columns = {name: dense[name] for name in names if name in dense}
+        columns = self._dense_of(names) if reads_underway() <= _MOST_DENSE_READS else {}
         lists = {n: take for n, column in columns.items() if (take := column.lists(handle, groups))}
         others = [name for name in names if name not in lists]
         if self._leaves_of(others) or not lists:
@@ -155,6 +155,10 @@ class ParquetStore(Store):
             for name, take in lists.items():
                 batch = batch.append_column(name, take(len(batch)))
             yield batch
+
+    def _dense_of(self, names: list[Hashable]) -> dict[Hashable, DenseColumn]:
+        columns = {name: self._dense[name] for name in names if name in self._dense}
+        return columns if len(columns) <= _MOST_DENSE_COLUMNS else {}
 
     def _leaves_of(self, names: list[Hashable]) -> list[int]:
         return [leaf for name in names for leaf in self._leaves.get(name, ())]
@@ -173,7 +177,7 @@ class ParquetStore(Store):
         # Beside its page, a column has a dictionary, or the page as it was compressed.
         # A small column is mostly dictionary, which is held as stored, unpacked and decoded.
         group = min(self._group_bytes, row_bytes * max(self.groups, default=0))
-        dense = len(self._dense.keys() & names) * _DENSE_BYTES
+        dense = len(self._dense_of(names)) * _DENSE_BYTES
         return min(2 * pages + dense, 3 * group)
 
     def _most_rows(self, groups: range, leaves: list[int]) -> int:
