@@ -10,6 +10,8 @@ from math import prod
 import numpy as np
 import pyarrow as pa
 
+from qloader.columns.values import copy_into
+
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_HEADER = 33  # the signature and the IHDR chunk
 _JPEG = b"\xff\xd8"
@@ -82,7 +84,7 @@ def _decode_jpegs(header: bytes, files: list[bytes], mode: str, out: np.ndarray)
     padded = pooled((count, memory.size), np.dtype(np.uint8))
     for file, copy in zip(files, padded, strict=True):
         canvas.frombytes(file, "jpeg", mode, "")  # raises unless it covers the whole canvas
-        copy.data[:] = memoryview(memory).cast("B")
+        copy_into(copy, np.frombuffer(memory, np.uint8))
     pixels = count * height * width
     for channel in range(len(mode)):
         out.reshape(pixels, -1)[:, channel] = padded.reshape(pixels, -1)[:, channel]

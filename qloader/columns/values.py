@@ -18,6 +18,7 @@ Values: TypeAlias = pa.Array | np.ndarray | Tensor
 MAX_WIDTH = 2**26
 
 _IMMUTABLE = {str, bytes, int, float, bool, type(None)}
+_BRIEF_BYTES = 1 << 17  # are copied sooner than NumPy would get the GIL back
 _NUMPY_KEEPS_GIL = 500  # up to so many values
 _ARROW_NUMBERS = set(map(np.dtype, "bBhHiIqQfd"))
 _form = attrgetter("dtype", "shape")
@@ -94,6 +95,15 @@ def _stack(rows: list[Any], first: np.ndarray) -> np.ndarray:
 def as_objects(rows: Any) -> np.ndarray:
     """Return one object for each row, where `np.array` would look inside them."""
     return np.fromiter(rows, object, len(rows))
+
+
+def copy_into(target: np.ndarray, values: np.ndarray) -> None:
+    """Fill a contiguous array, and keep the GIL if that is brief."""
+    is_plain = values.dtype == target.dtype != object and values.flags.c_contiguous
+    if is_plain and values.nbytes <= _BRIEF_BYTES and values.shape == target.shape:
+        target.ravel().view(np.uint8).data[:] = values.ravel().view(np.uint8).data
+    else:
+        np.copyto(target, values, casting="safe")
 
 
 def copy_objects(rows: np.ndarray) -> np.ndarray:

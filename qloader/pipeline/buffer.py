@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qloader.columns.block import Block, Column
-from qloader.columns.values import copy_objects, on_host, plain_type
+from qloader.columns.values import copy_into, copy_objects, on_host, plain_type
 from qloader.pipeline.threads import Crew
 from qloader.profiling import label
 from qloader.sources.stopping import Stopped
@@ -21,7 +21,6 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 COPIERS = 8  # the most threads that share a gather
 _BYTES_PER_COPIER = 3 << 20  # less than this is not worth handing to another thread
-_BRIEF_BYTES = 1 << 17  # are copied sooner than NumPy would get the GIL back
 _CACHE_LINE = 64  # what it costs to fetch a shuffled row, however narrow
 _GROWTH = 64  # so that the slots which are copied are few beside the new ones
 
@@ -177,12 +176,4 @@ def _assign(slots: Block, start: int, block: Block) -> None:
     """Copy to the host, as the ring is far larger than what the loader may hold on a GPU."""
     kept = ((slots.kept[name], column) for name, column in block.kept.items())
     for target, column in ((slots.features, block.features), *kept):
-        _copy(on_host(target)[start : start + len(block)], on_host(column))
-
-
-def _copy(target: np.ndarray, values: np.ndarray) -> None:
-    is_plain = values.dtype == target.dtype != object and values.flags.c_contiguous
-    if is_plain and values.nbytes <= _BRIEF_BYTES and values.shape == target.shape:
-        target.ravel().view(np.uint8).data[:] = values.ravel().view(np.uint8).data
-    else:
-        np.copyto(target, values, casting="safe")
+        copy_into(on_host(target)[start : start + len(block)], on_host(column))
