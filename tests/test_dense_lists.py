@@ -1,5 +1,6 @@
 """Lists that are read straight from Parquet's pages are those that pyarrow reads."""
 
+import gc
 from itertools import groupby
 from unittest.mock import Mock, patch
 
@@ -14,10 +15,17 @@ from qloader import QloaderError, QuantumDataLoader
 from qloader.columns.choice import Columns
 from qloader.sources import open_source
 from qloader.sources.parquet import ParquetStore, dense
+from qloader.sources.parquet.handles import reads_underway
 from qloader.sources.parquet.levels import repeats, spell
 from qloader.sources.parquet.pages import Page
 
 VALUES = 300_000
+
+
+@pytest.fixture(autouse=True)
+def no_other_reads():
+    if reads_underway():  # an earlier test's error may still hold one
+        gc.collect()
 
 
 def matrix(width, dtype="f8", values=VALUES):

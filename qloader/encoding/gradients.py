@@ -42,9 +42,8 @@ def _phase_gradient(primitive: QuadraticPhase, plan: Plan, x: Tensor, grad: Tens
     state = after(primitive.repeats)
     total = _slope(state, grad)
     if primitive.repeats > 1:
-        undo = (
-            after(1).conj_physical_().mul_(sqrt(state.shape[1]))
-        )  # an operator may miss a lazy one
+        # Under a dispatch mode, torch ignores a lazy conjugate within an operator.
+        undo = after(1).conj_physical_().mul_(sqrt(state.shape[1]))
         for _ in range(primitive.repeats - 1):
             state, grad = hadamard(state.mul_(undo)), hadamard(grad.mul_(undo))
             total += _slope(state, grad)
