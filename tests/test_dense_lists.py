@@ -33,12 +33,12 @@ def matrix(width, dtype="f8", values=VALUES):
     return x.astype(dtype)
 
 
-def table_of(x, lengths=None, kind=None, **masks):
+def table_of(x, lengths=None, missing=None):
     lengths = np.full(len(x), x.shape[1]) if lengths is None else lengths
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    items = pa.array(x.ravel(), mask=masks.get("items"))
-    column = pa.ListArray.from_arrays(offsets, items, mask=masks.get("rows"))
-    return pa.table({"x": column.cast(kind or column.type), "id": np.arange(len(lengths))})
+    items = pa.array(x.ravel(), mask=missing)
+    column = pa.ListArray.from_arrays(offsets, items)
+    return pa.table({"x": column, "id": np.arange(len(lengths))})
 
 
 def blocks(path, start=0, stop=None, **columns):
@@ -182,7 +182,7 @@ def test_a_row_that_goes_on_in_the_next_page_is_not_handed_out():
 def test_nulls_late_in_a_group_are_named_or_filled(tmp_path):
     x = matrix(50, values=1_500_000)
     missing = np.arange(x.size) == 50 * 25_000 + 3
-    pq.write_table(table_of(x, items=missing), tmp_path / "a")
+    pq.write_table(table_of(x, missing=missing), tmp_path / "a")
     with pytest.raises(QloaderError, match="null") as caught:
         list(QuantumDataLoader(tmp_path / "a", "amplitude", device="cpu"))
     assert caught.value.row == 25_000

@@ -77,20 +77,12 @@ class DenseColumn:
             chunk.num_values == footer.num_rows * width and chunk.compression in CODECS
             for footer, chunk in zip(footers, chunks, strict=True)
         )
-        if not (is_even and values >= _LEAST_IN_GROUP * len(groups) and self._are_plain(chunks)):
+        is_large = values >= _LEAST_IN_GROUP * len(groups)
+        if not (is_even and is_large and _are_plain(chunks, values * self.item.byte_width)):
             return None
         pages = map(partial(self._pages, handle, width), groups, chunks)
         flat = _Values(chain.from_iterable(pages))
         return lambda rows: pa.FixedSizeListArray.from_arrays(flat.take(rows * width), width)
-
-    def _are_plain(self, chunks: list[Any]) -> bool:
-        """Whether most values are stored as they are, as after a dictionary has grown too large."""
-        unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
-        starts = (chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks)
-        dictionaries = sum(chunk.data_page_offset for chunk in chunks) - sum(starts)
-        return unpacked >= sum(chunk.num_values for chunk in chunks) * self.item.byte_width and (
-            3 * dictionaries <= sum(chunk.total_compressed_size for chunk in chunks)
-        )
 
     def _pages(self, handle: Handle, width: int, group: int, chunk: Any) -> Iterator[pa.Array]:
         """Yield a group's values. pyarrow reads the first pages, if they refer to a dictionary."""
@@ -109,11 +101,24 @@ class DenseColumn:
                 values = pa.Array.from_buffers(self.item, count, [None, pa.py_buffer(plain)])
                 decoded, was_plain = None, True
             elif plain is None and not was_plain:
-                batches = handle.decode([group], [self.leaf], -(-count // width))
-                decoded = decoded or _Values(batch.column(0).flatten() for batch in batches)
+                if decoded is None:
+                    batches = handle.decode([group], [self.leaf], -(-count // width))
+                    decoded = _Values(batch.column(0).flatten() for batch in batches)
                 values = decoded.take(count)
             else:
                 raise Irregular
             yield from (*last, values[:-1])
             last, seen = [values[-1:]], seen + count
         yield from last
+
+
+def _are_plain(chunks: list[Any], plain_bytes: int) -> bool:
+    """Whether most values are stored as they are, as after a dictionary has grown too large."""
+    unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
+    stored = sum(chunk.total_compressed_size for chunk in chunks)
+    dictionaries = sum(
+        chunk.data_page_offset - chunk.dictionary_page_offset
+        for chunk in chunks
+        if chunk.dictionary_page_offset
+    )
+    return unpacked >= plain_bytes and 3 * dictionaries <= stored

@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any, TypeAlias
@@ -32,7 +31,7 @@ _MOST_DENSE_READS = 4
 _MOST_DENSE_COLUMNS = 2  # as each takes `_DENSE_BYTES`
 _NO_COLUMNS = pa.record_batch({"": pa.nulls(BLOCK_BYTES)}).select([])  # only rows, to add them to
 
-_Decode: TypeAlias = Callable[[range, list[Hashable], int], Iterator[Any]]
+_Decode: TypeAlias = Callable[[Handle, range, list[Hashable], int], Iterator[Any]]
 
 
 class ParquetStore(Store):
@@ -74,13 +73,11 @@ class ParquetStore(Store):
     def read(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         with lent_handle(self._file, self._footer) as handle:
             with suppress(Irregular):
-                for batch in self._rows(
-                    partial(self._with_dense, handle), start, stop, names, step
-                ):
+                for batch in self._rows(self._with_dense, handle, start, stop, names, step):
                     yield batch
                     start += len(batch)
                 return
-            yield from self._rows(partial(self._decoded, handle), start, stop, names, step)
+            yield from self._rows(self._decoded, handle, start, stop, names, step)
 
     def head(self, names: list[Hashable]) -> Iterator[Any]:
         # `names` starts with a feature, whose rows must all be like the first.
@@ -95,7 +92,7 @@ class ParquetStore(Store):
             rows = _PROBE_VALUES // self._width(leaves[0], range(1))
         step = min(max(rows, 1), PROBE_ROWS)
         with lent_handle(self._file, self._footer) as handle:  # a whole page would be too much
-            yield from self._rows(partial(self._decoded, handle), 0, self.rows, names, step)
+            yield from self._rows(self._decoded, handle, 0, self.rows, names, step)
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         for name, size in sizes.items():
@@ -116,13 +113,19 @@ class ParquetStore(Store):
         return None
 
     def _rows(
-        self, decode: _Decode, start: int, stop: int, names: list[Hashable], step: int
+        self,
+        decode: _Decode,
+        handle: Handle,
+        start: int,
+        stop: int,
+        names: list[Hashable],
+        step: int,
     ) -> Iterator[Any]:
         """Decode the groups that hold these rows, and drop their other rows."""
         groups = range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop))
         step = min(step, self._most_rows(groups, self._leaves_of(names)))
         row = self._starts[groups.start]
-        for batch in decode(groups, names, step):
+        for batch in decode(handle, groups, names, step):
             if row + len(batch) > start:
                 skip = max(0, start - row)
                 yield batch.slice(skip, stop - row - skip)
