@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from math import isfinite
 from typing import Any, TypeAlias
 
 import torch
@@ -61,7 +62,7 @@ def not_finite_rows(x: Tensor) -> Tensor:
 
 def check_finite(x: Tensor) -> None:
     require_real(x)
-    if not x.detach().sum().isfinite() and (bad := not_finite_rows(x)).any():
+    if not isfinite(x.detach().sum().item()) and (bad := not_finite_rows(x)).any():
         row = int(bad.byte().argmax())
         feature = int(x[row].isfinite().byte().argmin())
         raise RowError(row, not_finite(feature, x[row, feature].item()), feature)

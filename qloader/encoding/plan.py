@@ -72,6 +72,8 @@ class Encoding:
     validate: bool = True
 
     def __post_init__(self) -> None:
+        if isinstance(same := getattr(self.method, "as_method", None), Method):
+            object.__setattr__(self, "method", same)  # a circuit that has a closed form
         if not self.is_user_code:
             method = find_method(self.method)
             object.__setattr__(self, "method", str(method) if method is not self.method else method)

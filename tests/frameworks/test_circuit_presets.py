@@ -12,6 +12,7 @@ from qiskit.circuit.library import pauli_feature_map
 from qiskit.quantum_info import Statevector
 
 from qloader import QloaderError, QuantumDataLoader, encode, presets
+from qloader.encoding.plan import Encoding
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -26,13 +27,26 @@ def assert_is_qiskits(n, device="cpu", **arguments):
         circuit.assign_parameters({p: row[p.index] for p in circuit.parameters})
         for row in x.tolist()
     ]
-    found = encode(x.to(device), presets.PauliFeatureMap(**arguments), dtype=torch.complex128)
-    np.testing.assert_allclose(found.cpu(), [Statevector(each).data for each in bound], atol=1e-10)
+    expected, preset = (
+        [Statevector(each).data for each in bound],
+        presets.PauliFeatureMap(**arguments),
+    )
+    for method in (preset, preset.__call__):  # the second hides any closed form
+        found = encode(x.to(device), method, dtype=torch.complex128)
+        np.testing.assert_allclose(found.cpu(), expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("n", [1, 2, 5])
 def test_the_default_pauli_map(n):
     assert_is_qiskits(n)
+
+
+@pytest.mark.parametrize("paulis", [["z"], ["Z", "ZZ"]])
+def test_a_pauli_map_that_has_a_closed_form(paulis):
+    arguments = {"paulis": paulis, "reps": 3, "entanglement": "sca"}
+    assert_is_qiskits(4, **arguments)
+    assert not Encoding(presets.PauliFeatureMap(**arguments)).is_user_code
+    assert_is_qiskits(3, alpha=1.5, **arguments)
 
 
 @pytest.mark.parametrize("n", [2, 3, 5])
@@ -68,7 +82,10 @@ def test_data_map_func(function, device):
 
 def test_a_list_of_pairs_is_taken_as_by_the_zz_map():
     x, pairs = numbers(3, 4), [(3, 0), (1, 2)]
-    maps = presets.PauliFeatureMap(entanglement=pairs), presets.ZZFeatureMap(entanglement=pairs)
+    maps = (
+        presets.PauliFeatureMap(entanglement=pairs).__call__,
+        presets.ZZFeatureMap(entanglement=pairs),
+    )
     torch.testing.assert_close(*(encode(x, each) for each in maps))
 
 
