@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from qloader.circuits import Circuit
-from qloader.encoder import encode
-from qloader.encoding.devices import empty_rows, resolve_device
 from qloader.encoding.plan import AnyMethod, Encoding
-from qloader.encoding.rows import as_tensor
 from qloader.errors import InputError, require_one_of, suggest
-from qloader.fidelity import BLOCK_AMPLITUDES, BLOCK_ROWS, fidelity_kernel, naming, sides_of
+from qloader.fidelity import fidelity_kernel
+from qloader.pairwise import Pairs, Parts, sides_of
+from qloader.primitives import OneHot
 
 
 def projected_kernel(
@@ -24,8 +23,12 @@ def projected_kernel(
     *,
     method: AnyMethod,
     gamma: float | Tensor = 1.0,
+    num_qubits: int | None = None,
+    dtype: torch.dtype = torch.complex64,
     device: torch.device | str | int | None = None,
-    **settings: Any,
+    engine: str = "auto",
+    bit_order: str | None = None,
+    validate: bool = True,
 ) -> Tensor:
     """Return K[i, j] = exp(-γ Σ (⟨P_q⟩ - ⟨P_q⟩′)²), over the qubits q and P = X, Y, Z.
 
@@ -37,18 +40,28 @@ def projected_kernel(
             [0.3988, 1.0000]])
     """
     _require_gamma(gamma)
-    symmetric, target = y is None, resolve_device(device)
-    x, y = sides_of(x, y, method)
-    home, dtype = as_tensor(x[:0]).device, settings.get("dtype", torch.complex64)
-    left = _bloch_vectors("x", x, method, target, settings)
-    right = left if symmetric else _bloch_vectors("y", y, method, target, settings)
-    result = empty_rows(len(left), len(right), dtype.to_real(), home)
-    for i in range(0, len(left) if len(right) else 0, BLOCK_ROWS):
-        # From differences, so that equal rows give exactly 1 and the matrix is symmetric.
-        rows = left[i : i + BLOCK_ROWS]
-        distances = torch.cdist(rows, right, compute_mode="donot_use_mm_for_euclid_dist")
-        result[i : i + BLOCK_ROWS] = (-gamma * distances.square()).exp().to(result.dtype)
-    return result
+    encoding = Encoding(method, None, dtype, device, engine, bit_order, validate)
+    pairs = Pairs(x, y, encoding, num_qubits)
+    if not pairs.matrix.numel():
+        return pairs.matrix
+    # Distances come from products, which cancel least about a point among the vectors.
+    centre: Tensor | None = None
+
+    def vectors(side: Any, _: slice) -> Parts:
+        nonlocal centre
+        found = torch.cat([_bloch_vectors(pairs, side, rows) for rows in pairs.blocks(side)])
+        centre = found.detach().nanmean(0) if centre is None else centre
+        found = found - centre
+        return [found, found.square().sum(1)]
+
+    def compare(left: Parts, right: Parts) -> Tensor:
+        squares = torch.addmm(left[1][:, None] + right[1], left[0], right[0].T, alpha=-2)
+        squares.detach().clamp_(min=0)  # only rounding, which must leave the derivatives alone
+        if left is right:
+            squares.diagonal().zero_()
+        return (-gamma * squares).exp_()
+
+    return pairs.fill(vectors, compare, max(pairs.matrix.shape))
 
 
 def _require_gamma(gamma: Any) -> None:
@@ -57,19 +70,17 @@ def _require_gamma(gamma: Any) -> None:
         raise InputError(f"gamma is a finite number of at least 0, not {gamma!r}.")
 
 
-def _bloch_vectors(
-    name: str, x: Any, method: Any, device: torch.device, settings: dict[str, Any]
-) -> Tensor:
-    """`(rows, 3n)`, a block of states at a time. A first row alone shows how large they are."""
-    parts, start, rows = [], 0, 1
-    while start < x.shape[0]:
-        with naming(name, start):
-            states = encode(x[start : start + rows], method, device=device, **settings)
-        circuit = Circuit(states)
+def _bloch_vectors(pairs: Pairs, side: Any, rows: slice) -> Tensor:
+    """A row for each of a block's, in float64. For basis states it holds only ⟨Z⟩."""
+    if isinstance(primitive := pairs.primitive, OneHot):
+        digits = pairs.features(side, rows).long()
+        shifts = torch.arange(primitive.num_qubits // primitive.digits, device=digits.device)
+        return 1 - 2 * (digits[:, :, None] >> shifts & 1).flatten(1).double()
+    parts = []
+    for circuit in map(Circuit, pairs.factors(side, rows)):
         words = [f"{letter}{k}" for k in range(circuit.num_qubits) for letter in "XYZ"]
-        parts.append(circuit.expectations(words).double())
-        start, rows = start + rows, max(BLOCK_AMPLITUDES // states.shape[1], 1)
-    return torch.cat(parts) if parts else torch.empty(0, 0)
+        parts.append(circuit.expectations(words))
+    return torch.cat(parts, 1).double()
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ LAYERS = [
     *("compat", "errors", "libraries", "memory", "profiling", "spans", "permutations"),
     *("primitives", "engines", "encoding", "circuits", "frameworks", "presets", "encoder"),
     *(
+        "pairwise",
         "fidelity",
         "kernel_methods",
         "plot",

@@ -74,7 +74,7 @@ def test_it_works_under_torch_compile_and_vmap():
 
 
 def test_the_fidelity_kernel_is_differentiable_in_its_weights(monkeypatch):
-    monkeypatch.setattr("qloader.fidelity.BLOCK_ROWS", 2)
+    monkeypatch.setattr("qloader.pairwise.TILE_ROWS", {"cpu": 2, "cuda": 2})
     method = Embedding()
     states = method(X).state()
     expected = (states @ states.mH).abs().square()

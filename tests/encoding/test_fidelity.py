@@ -12,15 +12,16 @@ from sklearn.datasets import load_wine
 from sklearn.preprocessing import minmax_scale
 from sklearn.svm import SVC
 
-from qloader import QloaderError, fidelity, fidelity_kernel, presets
+from qloader import QloaderError, fidelity_kernel, pairwise, presets
+from qloader.encoding.plan import Encoding
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.complex64, 2e-6), (torch.complex128, 1e-12)])
 @pytest.mark.parametrize("amplitudes", [2**23, 2**10, 2**5])
 def test_blocks_match_the_formula(method, dtype, atol, amplitudes, monkeypatch):
-    monkeypatch.setattr(fidelity, "BLOCK_ROWS", 10)
-    monkeypatch.setattr(fidelity, "BLOCK_AMPLITUDES", amplitudes)
+    monkeypatch.setattr(pairwise, "TILE_ROWS", {"cpu": 5, "cuda": 5})
+    monkeypatch.setattr(pairwise, "BLOCK_AMPLITUDES", amplitudes)
     x, y = features(method, 7, 13, size=0.5), features(method, 7, 11, size=0.5, seed=1)
     a, b = formula(x, method, 7), formula(y, method, 7)
     across = fidelity_kernel(x, y, method=method, num_qubits=7, dtype=dtype)
@@ -32,10 +33,13 @@ def test_blocks_match_the_formula(method, dtype, atol, amplitudes, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["amplitude", "angle", "iqp"])
-def test_a_block_on_the_diagonal_is_encoded_once(method):
-    with mock.patch.object(fidelity, "encode", wraps=fidelity.encode) as encode:
+def test_rows_are_encoded_once_for_all_tiles(method, monkeypatch):
+    monkeypatch.setattr(pairwise, "TILE_ROWS", {"cpu": 5, "cuda": 5})
+    with mock.patch.object(
+        Encoding, "encode", autospec=True, side_effect=Encoding.encode
+    ) as encode:
         fidelity_kernel(features(method, 3, 33), method=method, num_qubits=3)
-    assert [len(call.args[0]) for call in encode.call_args_list] == [33]
+    assert [len(call.args[1]) for call in encode.call_args_list] == [33]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_product_encodings_have_no_limit_on_qubits():
 
 @pytest.mark.parametrize("method", ["amplitude", "angle", presets.ZZFeatureMap()], ids=str)
 def test_sparse_rows_in_blocks(method, monkeypatch):
-    monkeypatch.setattr(fidelity, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(pairwise, "BLOCK_AMPLITUDES", 1 << 5)
     x = np.tril(features("angle", 6, 11))
     for sides in [(sparse.coo_matrix(x),), (sparse.csc_array(x), x), (x, sparse.csr_matrix(x))]:
         expected = fidelity_kernel(x, method=method)
@@ -71,9 +75,9 @@ def test_sparse_rows_in_blocks(method, monkeypatch):
 
 
 def test_sparse_rows_are_never_all_dense(monkeypatch):
-    monkeypatch.setattr(fidelity, "BLOCK_AMPLITUDES", 1 << 17)
+    monkeypatch.setattr(pairwise, "BLOCK_AMPLITUDES", 1 << 17)
     x = sparse.eye(300, 4000, format="csr")
-    with mock.patch("qloader.encoding.rows.empty_rows", wraps=fidelity.empty_rows) as dense:
+    with mock.patch("qloader.encoding.rows.empty_rows", wraps=pairwise.empty_rows) as dense:
         assert torch.equal(fidelity_kernel(x, x[:3], method="amplitude"), torch.eye(300, 3))
     assert max(call.args[0] for call in dense.call_args_list) == 32
 

@@ -20,7 +20,7 @@ from qloader import (
     QuantumKernel,
     encode,
     from_qiskit,
-    kernel_methods,
+    pairwise,
     presets,
     projected_kernel,
 )
@@ -53,8 +53,8 @@ def by_formula(x, y, method, gamma):
     "method", ["amplitude", "phase", presets.IQPEmbedding(), from_qiskit(FEATURE_MAP)], ids=repr
 )
 def test_projected_kernel_in_blocks(method, dtype, error, device, monkeypatch):
-    monkeypatch.setattr(kernel_methods, "BLOCK_ROWS", 7)
-    monkeypatch.setattr(kernel_methods, "BLOCK_AMPLITUDES", 40)
+    monkeypatch.setattr(pairwise, "TILE_ROWS", {"cpu": 7, "cuda": 7})
+    monkeypatch.setattr(pairwise, "BLOCK_AMPLITUDES", 80)
     x, settings = torch.tensor(X, device=device), {"method": method, "gamma": 0.7, "dtype": dtype}
     square, expected = projected_kernel(x, **settings), by_formula(X, X, method, 0.7)
     assert (square.dtype, square.device) == (dtype.to_real(), x.device)
@@ -69,6 +69,24 @@ def test_projected_kernel_gradients():
 
     inputs = [torch.tensor(each, requires_grad=True) for each in (X[[0, 1, 1]], np.float64(0.3))]
     assert torch.autograd.gradcheck(kernel, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(kernel, inputs, fast_mode=True)
+
+
+def test_projected_kernel_of_unentangled_qubits():
+    x = np.random.default_rng(0).uniform(0, 0.1, (4, 101))
+    expected = np.exp(-4 * np.square(np.sin(x[:, None] - x)).sum(2))
+    np.testing.assert_allclose(projected_kernel(x, method="angle"), expected, atol=1e-7)
+    bits, basis = np.array([[0, 0, 1], [1, 0, 1], [0, 1, 0]]), presets.BasisEmbedding()
+    expected = by_formula(bits, bits, basis, 0.1)
+    np.testing.assert_allclose(projected_kernel(bits, method=basis, gamma=0.1), expected, 1e-6)
+    found = projected_kernel([1, 5, 2], method="basis", num_qubits=3, gamma=0.1)
+    np.testing.assert_allclose(found, expected, 1e-6)
+
+
+def test_projected_kernel_of_rows_that_are_very_close():
+    x, settings = 1 + 1e-6 * X, {"method": "phase", "gamma": 1e12}
+    found = projected_kernel(x, dtype=torch.complex128, **settings)
+    np.testing.assert_allclose(found, by_formula(x, x, **settings), atol=1e-8)
 
 
 def test_no_rows():
