@@ -89,6 +89,8 @@ def numbers(name: str, what: str, given: Any, real: bool) -> Tensor | np.ndarray
     except (TypeError, ValueError, RuntimeError):
         result = None
     if isinstance(result, Tensor) and not (real and result.is_complex()):
+        if result.layout != torch.strided:
+            raise InputError(f"{name}: {what} must be dense. Call .to_dense() first.")
         return result if result.is_floating_point() or result.is_complex() else result.double()
     if isinstance(result, np.ndarray) and result.dtype.kind in ("biuf" if real else "biufc"):
         return result.astype(np.float64 if real else np.complex128, copy=False)
@@ -98,7 +100,8 @@ def numbers(name: str, what: str, given: Any, real: bool) -> Tensor | np.ndarray
 
 def angles_for(name: str, angles: Any, count: int, alone: bool) -> Tensor | np.ndarray:
     """The angles as `()` or `(rows,)` for one target alone, else `(count,)` or `(rows, count)`."""
-    if not (isinstance(angles, Tensor) and angles.is_floating_point()):
+    is_dense = isinstance(angles, Tensor) and angles.layout == torch.strided
+    if not (is_dense and angles.is_floating_point()):
         angles = numbers(name, "angles", angles, real=True)
     shape = angles.shape
     if len(shape) <= 1 if alone else 1 <= len(shape) <= 2 and shape[-1] == count:

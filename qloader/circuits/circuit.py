@@ -192,9 +192,13 @@ def _marginal(probabilities: Tensor, bits: list[int]) -> Tensor:
     rows, n = len(probabilities), probabilities.shape[1].bit_length() - 1
     if bits == list(range(n)):
         return probabilities
-    table = probabilities.reshape(rows, *[2] * n)  # bit k is axis n - k
-    if others := [n - k for k in range(n) if k not in bits]:
-        table = table.sum(others)
-    falling = sorted(bits, reverse=True)
-    order = [1 + falling.index(bit) for bit in reversed(bits)]
-    return table.permute(0, *order).reshape(rows, 1 << len(bits))
+    table, axes = probabilities, list(range(n))[::-1]  # each axis's bit, after that of the rows
+    others = [bit for bit in axes if bit not in bits]
+    most = n if n < 24 else 11  # bits in one step, since a GPU's operations take only 25 axes
+    for moved, is_kept in (others, False), (bits[::-1], True):
+        for some in (moved[k : k + most] for k in range(0, len(moved), most)):
+            table, places = table.reshape(rows, *[2] * len(axes)), [1 + axes.index(b) for b in some]
+            axes = [bit for bit in axes if bit not in some] + (some if is_kept else [])
+            table = table.movedim(places, [*range(-len(some), 0)]) if is_kept else table.sum(places)
+            table = table.reshape(rows, 1 << len(axes))
+    return table

@@ -1,9 +1,9 @@
 """A circuit's gates: each is checked and recorded, and nothing runs."""
 
 from collections.abc import Iterable
+from copy import copy
 from typing import Any, Self, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from qloader.circuits.arguments import angles_for, matrix_for, pair_list, pauli_word, qubit_list
 from qloader.circuits.gates import MATRICES
 from qloader.circuits.lowering import WIDE, Call
-from qloader.circuits.values import Values
+from qloader.circuits.values import ANGLE, ANGLES, MATRIX, Values
 from qloader.compat import edits
 from qloader.errors import InputError
 
@@ -140,15 +140,24 @@ class Recorder:
         targets, _ = qubit_list("unitary", qubits, self.num_qubits)
         if not targets:
             raise InputError("unitary: give it at least one qubit.")
-        matrix = self._watch("unitary", matrix_for(matrix, len(targets), self.validate))
+        is_checked = any(matrix is t for name, t, _ in self._watched[-1:] if name == "unitary")
+        matrix = matrix_for(matrix, len(targets), self.validate and not is_checked)
+        matrix = self._watch("unitary", matrix)
         if matrix.ndim == 3:
             self._take_rows("unitary", len(matrix))
         if len(targets) > 2:
             self._wide.append(torch.as_tensor(matrix))
             self._calls.append((WIDE, targets, None))
         else:
-            self._calls.append(("unitary", targets, self._values.add(_columns(matrix), False)))
+            self._calls.append(("unitary", targets, self._values.add(matrix, MATRIX)))
         return self
+
+    def __copy__(self) -> Self:
+        """A circuit with the same tensors, which takes further gates of its own."""
+        other = object.__new__(type(self))
+        own = "_calls", "_values", "_wide", "_watched"
+        vars(other).update(vars(self), **{name: copy(getattr(self, name)) for name in own})
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         self._require_unchanged()
@@ -173,7 +182,7 @@ class Recorder:
         angles = self._watch(name, angles_for(name, angles, count, alone))
         if angles.ndim == (1 if alone else 2):
             self._take_rows(name, angles.shape[0])
-        return self._values.add(angles, alone) if count else None
+        return self._values.add(angles, ANGLE if alone else ANGLES) if count else None
 
     def _watch(self, name: str, numbers: T) -> T:
         """The numbers to keep: a copy, where torch counts no changes, as in inference mode."""
@@ -204,15 +213,3 @@ class Recorder:
             self.rows = rows
         elif rows not in (1, self.rows):
             raise InputError(f"{name}: it is given {rows} rows, but the circuit has {self.rows}.")
-
-
-def _columns(matrix: Tensor | np.ndarray) -> Tensor | np.ndarray:
-    """A matrix on one or two qubits as the columns of a `Given` factor."""
-    if isinstance(matrix, np.ndarray):
-        matrix = np.kron(np.eye(4 // matrix.shape[-1]), matrix)
-        return np.ascontiguousarray(matrix).view(np.float64).reshape(*matrix.shape[:-2], 32)
-    matrix = matrix.to(torch.promote_types(matrix.dtype, torch.complex64))
-    if matrix.shape[-1] == 2:
-        pad = torch.nn.functional.pad
-        matrix = pad(matrix, (0, 2, 0, 2)) + pad(matrix, (2, 0, 2, 0))
-    return torch.view_as_real(matrix.resolve_conj()).flatten(-3)

@@ -1,16 +1,23 @@
 """Collect the gates' numbers into one tensor, with few operations however many gates there are."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qloader.compat import is_recorded, is_transformed
 from qloader.engines.graphs import keep_for_graphs
+from qloader.primitives.steps import GIVEN_COLUMNS
 
 _CONSTANTS = "constants"
+
+# What a gate is given, after any axis of rows: an angle, an axis of angles, or a square matrix.
+# Each is also the number of those axes.
+ANGLE, ANGLES, MATRIX = range(3)
 
 
 class Values:
@@ -22,19 +29,28 @@ class Values:
     def __init__(self) -> None:
         self._groups: dict[Hashable, _Group] = {}
 
-    def add(self, numbers: Tensor | np.ndarray, alone: bool) -> tuple[int, int]:
-        """Take one column `alone`, or a last axis of columns, and return the first one's place."""
-        rows = numbers.shape if alone else numbers.shape[:-1]
-        if rows and not isinstance(numbers, Tensor):
+    def add(self, numbers: Tensor | np.ndarray, form: int) -> tuple[int, int]:
+        """Take a gate's numbers, and return the first one's place."""
+        if not isinstance(numbers, Tensor) and numbers.ndim > form:
             numbers = torch.tensor(numbers, device="cpu")
-        is_tensor = isinstance(numbers, Tensor)
-        kind = (alone, rows, numbers.dtype, numbers.device) if is_tensor else _CONSTANTS
+        if isinstance(numbers, Tensor):
+            shape = numbers.shape[:-1] if form == ANGLES else numbers.shape
+            kind: Hashable = form, shape, numbers.dtype, numbers.device
+        else:
+            kind = _CONSTANTS
         if (group := self._groups.get(kind)) is None:
-            group = self._groups[kind] = _Group(len(self._groups), alone)
-        group.parts.append(numbers)
+            group = self._groups[kind] = _Group(len(self._groups), form)
         column = group.width
-        group.width += 1 if alone else numbers.shape[-1]
+        group.width += numbers.shape[-1] if form == ANGLES else GIVEN_COLUMNS if form else 1
+        if form == MATRIX and not isinstance(numbers, Tensor):
+            numbers = np.kron(np.eye(4 // len(numbers)), numbers)
+        group.parts.append(numbers)
         return group.number, column
+
+    def __copy__(self) -> "Values":
+        other = Values()
+        other._groups = {k: replace(g, parts=[*g.parts]) for k, g in self._groups.items()}
+        return other
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -56,10 +72,12 @@ class Values:
         return values if values.itemsize >= 4 else values.float()
 
 
+@dataclass
 class _Group:
-    def __init__(self, number: int, alone: bool) -> None:
-        self.number, self.alone, self.width = number, alone, 0
-        self.parts: list = []
+    number: int
+    form: int
+    width: int = 0
+    parts: list = field(default_factory=list)
 
     def joined(self, device: torch.device) -> Tensor:
         if not isinstance(self.parts[0], Tensor):
@@ -67,9 +85,19 @@ class _Group:
             if is_recorded() or is_transformed():  # whose tensors must not get into a cache
                 return _constants.__wrapped__(data, device)
             return keep_for_graphs(_constants(data, device), device)
-        if len(self.parts) == 1 and not self.alone:
-            return self.parts[0].to(device)
-        return (torch.stack if self.alone else torch.cat)(self.parts, -1).to(device)
+        if self.form == MATRIX:
+            return _matrix_columns(torch.stack(self.parts, -3).to(device))
+        if self.form == ANGLE:
+            return torch.stack(self.parts, -1).to(device)
+        return (torch.cat(self.parts, -1) if self.parts[1:] else self.parts[0]).to(device)
+
+
+def _matrix_columns(matrices: Tensor) -> Tensor:
+    """A stack of matrices on one or two qubits as the columns of their `Given` factors."""
+    matrices = matrices.to(torch.promote_types(matrices.dtype, torch.complex64))
+    if matrices.shape[-1] == 2:
+        matrices = pad(matrices, (0, 2, 0, 2)) + pad(matrices, (2, 0, 2, 0))
+    return torch.view_as_real(matrices.resolve_conj()).flatten(-4)
 
 
 @lru_cache(maxsize=256)  # so that a step, after its first run, copies nothing from the host

@@ -146,10 +146,22 @@ def test_a_transform_refuses_a_batch_that_is_too_large():
     assert slopes(torch.ones(1)).item() == pytest.approx(-np.sin(1) / 2, abs=1e-5)
 
 
-def test_a_deep_copy_takes_gates_of_its_own():
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_takes_gates_of_its_own(duplicate):
     first = Circuit(1).ry(torch.ones(1))
-    second = copy.deepcopy(first).x()
-    assert_close(first.expectations("Z"), -second.expectations("Z"))
+    second = duplicate(first).ry(torch.ones(1))
+    assert first.ry(-torch.ones(1)).expectations("Z").item() == pytest.approx(1)
+    assert second.expectations("Z").item() == pytest.approx(np.cos(2))
+
+
+@pytest.mark.parametrize("qubits", [[0], [0, 1], [0, 1, 2]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_circuit_that_has_run_follows_its_matrices(qubits, dtype):
+    matrix = torch.eye(2 ** len(qubits), dtype=dtype)
+    circuit = Circuit(3).unitary(matrix, qubits)
+    assert circuit.expectations("Z0").item() == 1
+    matrix.copy_(matrix.flip(0))
+    assert circuit.expectations("Z0").item() == -1
 
 
 def test_a_circuit_that_has_run_follows_its_trained_weights():
@@ -250,6 +262,8 @@ def test_the_backward_pass_keeps_one_batch_of_states():
         (lambda c: c.ry(torch.ones(5, 1), 0), r"ry: .* a number or \(rows,\)"),
         (lambda c: c.rx([1, 2], 0).rzz([1, 2, 3], (0, 1)), "rzz: it is given 3 rows, but .* 2"),
         (lambda c: c.p(1j), "p: angles must be an array of real numbers"),
+        (lambda c: c.p(torch.ones(3).to_sparse()), "p: angles must be dense"),
+        (lambda c: Circuit(torch.eye(2).to_sparse()), "Circuit: start must be dense"),
         (lambda c: c.p(None), "p: angles must be"),
         (lambda c: c.pauli_rotation(1, "XZ"), "pauli_rotation: 'XZ' is no Pauli word"),
         (lambda c: c.pauli_rotation(1, "X0 Z0"), "pauli_rotation: qubit 0 is given twice"),

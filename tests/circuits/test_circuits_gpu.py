@@ -92,3 +92,12 @@ def test_thirty_qubits():
     assert_close(torch.autograd.grad(found.sum(), x)[0], -2 * x.sin())
     del found
     torch.cuda.empty_cache()
+
+
+def test_probabilities_of_more_qubits_than_torch_has_axes():
+    angles = torch.linspace(0.1, 1.4, 27, device="cuda").requires_grad_()
+    for qubits in [*range(26)][::-1], [*range(0, 27, 2)]:
+        found = Circuit(27).ry(angles).probabilities(qubits)
+        expected = Circuit(len(qubits)).ry(angles[qubits]).probabilities()
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(each[0, 5].log(), angles) for each in (found, expected)))
