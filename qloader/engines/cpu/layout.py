@@ -24,7 +24,9 @@ import numpy as np
 from qloader.primitives.steps import (
     GIVEN,
     Expectations,
+    Fixed,
     FusedGate,
+    Given,
     Permutation,
     Segment,
     Step,
@@ -42,7 +44,14 @@ _MOST_PARTS = 256
 # `steps` are a basis of the quads, first those of a tile. `crossed[k]` has the lanes in which the
 # gate's bit k is the other way round.
 _GATE = np.dtype(
-    [("a", "i8"), ("b", "i8"), ("crossed", "i8", 2), ("steps", "i8", 32), ("factors", "i8", 2)]
+    [
+        ("a", "i8"),
+        ("b", "i8"),
+        ("crossed", "i8", 2),
+        ("steps", "i8", 32),
+        ("factors", "i8", 2),
+        ("is_real", "i8"),
+    ]
 )
 _FACTOR = np.dtype(
     [("kind", "i8"), ("column", "i8"), ("entry", "i8"), ("nonzero", "i8"), ("rate", "f8")]
@@ -108,7 +117,7 @@ def lay_out(segment: Segment, lanes: int) -> Layout:
                 for p in _independent(spanning, [a & -lanes, b & -lanes])
             ]
             crossed = [_odd_lanes(mask, lanes) for mask in (low, high)]
-            gates[k] = a, b, crossed, _padded(steps, 32), table.bounds[k : k + 2]
+            gates[k] = a, b, crossed, _padded(steps, 32), table.bounds[k : k + 2], _is_real(gate)
         bounds.append(bounds[-1] + count)
 
     factors = np.zeros(len(table.factors), _FACTOR)
@@ -129,6 +138,15 @@ def lay_out(segment: Segment, lanes: int) -> Layout:
         n, len(shared), lanes >> len(shared), vectors, tile, parts, np.array(bounds, np.int64),
         gates, factors, series, np.array(words, _WORD), np.array(orders, _ORDER),
     )  # fmt: skip
+
+
+def _is_real(gate: FusedGate) -> bool:
+    """Whether its matrix is real for all values, as that of `ry`, `h`, `cx` and `cz` is."""
+    return not any(
+        isinstance(each, Given)
+        or (each.matrix if isinstance(each, Fixed) else each.series).imag.any()
+        for each in gate.factors
+    )
 
 
 def _maps(steps: Iterable[Step], current: _Map) -> Iterator[_Map]:

@@ -210,8 +210,8 @@ def double(_: Any, v: Any) -> Any:
 
 @intrinsic
 def cast(_: Any, v: Any, like: Any) -> Any:
-    """The same lanes in the precision of `like`."""
-    return v.but(bits=like.bits)(v, like), _lowering(lambda _, x, __: x)
+    """The same lanes in the precision of `like`, and only their real parts if that is real."""
+    return v.but(like.bits, min(v.parts, like.parts))(v, like), _lowering(lambda _, x, __: x)
 
 
 @intrinsic
