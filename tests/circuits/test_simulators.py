@@ -21,6 +21,7 @@ from random_circuits import (
 STATE_ERROR = {torch.complex64: 1e-5, torch.complex128: 1e-11}
 GRADIENT_ERROR = {torch.complex64: 1e-4, torch.complex128: 1e-9}
 MANY_CX = EVERY_GATE + ["cx"] * 12 + ["swap"] * 3
+REAL = ["ry", "ry", "h", "x", "z", "cx", "cz", "swap", "cry"]  # whose matrices are real
 
 
 def distance(found, expected):
@@ -108,17 +109,19 @@ def pennylane_results(n, gates, start, words):
 
 @every_circuit_engine
 @pytest.mark.parametrize(
-    ("n", "rows", "dtype", "result"),
+    ("n", "rows", "dtype", "result", "names"),
     [
-        (3, 3, torch.complex128, 0),
-        (4, 2, torch.complex64, 1),
-        (7, 2, torch.complex128, 2),
-        (13, 2, torch.complex64, 2),
-        (13, 1, torch.complex128, 0),
+        (3, 3, torch.complex128, 0, MANY_CX),
+        (4, 2, torch.complex64, 1, MANY_CX),
+        (7, 2, torch.complex128, 2, MANY_CX),
+        (13, 2, torch.complex64, 2, MANY_CX),
+        (13, 1, torch.complex128, 0, MANY_CX),
+        (5, 3, torch.complex128, 0, REAL),
+        (12, 2, torch.complex64, 2, REAL),
     ],
 )
-def test_gradients_are_pennylanes(engine, n, rows, dtype, result):
-    gates = random_gates(n, 14 if is_interpreted(engine) else 60, rows, seed=n, names=MANY_CX)
+def test_gradients_are_pennylanes(engine, n, rows, dtype, result, names):
+    gates = random_gates(n, 14 if is_interpreted(engine) else 60, rows, seed=n, names=names)
     start, words = random_states(rows, n), ["Z0", "Y1 X2", f"X0 Z1 Y{n - 1}"]
     leaves = [x.requires_grad_() for x in [start, *(g[1] for g in gates)] if x is not None]
     circuit = record(circuit_on(engine, start, dtype=dtype, bit_order="big"), gates)

@@ -44,15 +44,9 @@ _MOST_PARTS = 256
 # `steps` are a basis of the quads, first those of a tile. `crossed[k]` has the lanes in which the
 # gate's bit k is the other way round.
 _GATE = np.dtype(
-    [
-        ("a", "i8"),
-        ("b", "i8"),
-        ("crossed", "i8", 2),
-        ("steps", "i8", 32),
-        ("factors", "i8", 2),
-        ("is_real", "i8"),
-    ]
-)
+    [("a", "i8"), ("b", "i8"), ("crossed", "i8", 2), ("steps", "i8", 32), ("factors", "i8", 2),
+     ("is_real", "i8")]
+)  # fmt: skip
 _FACTOR = np.dtype(
     [("kind", "i8"), ("column", "i8"), ("entry", "i8"), ("nonzero", "i8"), ("rate", "f8")]
 )
