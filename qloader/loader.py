@@ -23,11 +23,11 @@ from qloader.pipeline.passes import Pass, epoch_batches
 from qloader.pipeline.prefetch import Prefetcher
 from qloader.pipeline.settings import Settings
 from qloader.pipeline.table_reader import Holder
-from qloader.pipeline.threads import ThreadGroup
 from qloader.pipeline.transfer import transfer_to
 from qloader.pipeline.watcher import Watcher
 from qloader.sources.stream import Stream
 from qloader.sources.table import Table
+from qloader.threads import ThreadGroup
 from qloader.views import open_source
 
 

@@ -12,6 +12,7 @@ PACKAGE = Path(qloader.__file__).parent
 LAYERS = [
     "caching",
     *("compat", "errors", "libraries", "memory", "profiling", "spans", "permutations"),
+    "threads",
     *("primitives", "engines", "encoding", "circuits", "frameworks", "presets", "encoder"),
     *(
         "pairwise",

@@ -23,12 +23,12 @@ from qloader.pipeline.cursor import Progress
 from qloader.pipeline.passes import Pass
 from qloader.pipeline.ranks import Rendezvous
 from qloader.pipeline.settings import Batching
-from qloader.pipeline.threads import Prefetch, ThreadGroup
 from qloader.pipeline.transfer import Transfer
 from qloader.sources.samples import can_restart
 from qloader.sources.stream import Stream
 from qloader.sources.table import Table
 from qloader.spans import edges_of
+from qloader.threads import Prefetch, ThreadGroup
 from qloader.views import open_source
 
 

@@ -12,10 +12,10 @@ from qloader.pipeline.ring import Ring
 from qloader.pipeline.schedule import Window
 from qloader.pipeline.settings import Settings
 from qloader.pipeline.spill import Spill, Stored, require_room
-from qloader.pipeline.threads import ThreadGroup
 from qloader.profiling import labelled
 from qloader.sources.table import Table
 from qloader.spans import Rows, ascending_parts, joined
+from qloader.threads import ThreadGroup
 
 _DECODER_BYTES = 48 << 20  # what a thread may hold while it decodes, unless the table says more
 _BLOCKS_BYTES = 16 << 20  # the part of that in blocks

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from qloader.columns.block import Block, Column, concat_blocks, take
 from qloader.columns.values import copy_objects, plain_type
-from qloader.pipeline.threads import ThreadGroup
 from qloader.pipeline.transfer import Transfer
 from qloader.profiling import label
 from qloader.spans import Picked, Rows
+from qloader.threads import Pool, ThreadGroup
 
 _BYTES_PER_COPIER = 3 << 20  # less than this is not worth handing to another thread
 _CACHE_LINE = 64  # what it costs to fetch a shuffled row, however narrow
@@ -26,7 +26,7 @@ class Gatherer:
     ) -> None:
         """Where rows are reused in later epochs, the user gets copies of their objects."""
         self._transfer, self._threads, self._is_reused = transfer, threads, is_reused
-        self._copiers = group.executor(threads)
+        self._copiers = Pool(group, threads)
 
     def gather(self, block: Block, index: np.ndarray, numbers: Rows | Picked) -> Block:
         """The rows at `index`, in memory of their own that any stream may read."""

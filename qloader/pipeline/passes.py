@@ -11,10 +11,10 @@ from qloader.pipeline.schedule import Schedule
 from qloader.pipeline.settings import Batching, Settings, process_group_ranks
 from qloader.pipeline.stream_reader import StreamReader
 from qloader.pipeline.table_reader import Holder, TableReader
-from qloader.pipeline.threads import ThreadGroup
 from qloader.pipeline.transfer import Transfer
 from qloader.sources.stream import Stream
 from qloader.sources.table import Table
+from qloader.threads import ThreadGroup
 
 
 def epoch_batches(source: Table | Stream, batching: Batching) -> int | None:

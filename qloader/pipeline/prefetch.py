@@ -21,10 +21,10 @@ from qloader.pipeline.batches import MOST_AT_ONCE, BatchMaker, batches_of, in_gr
 from qloader.pipeline.stages import Stage
 from qloader.pipeline.stream_reader import StreamReader
 from qloader.pipeline.table_reader import TableReader
-from qloader.pipeline.threads import Prefetch, ThreadGroup
 from qloader.pipeline.transfer import Launched, Transfer
 from qloader.profiling import label
 from qloader.spans import edges_of
+from qloader.threads import Prefetch, ThreadGroup
 
 
 class Encoded(NamedTuple):

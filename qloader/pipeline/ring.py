@@ -8,10 +8,9 @@ import numpy as np
 
 from qloader.columns.block import Block, Column
 from qloader.columns.values import copy_into, on_host
-from qloader.pipeline.threads import ThreadGroup
 from qloader.profiling import label
-from qloader.sources.stopping import Stopped
 from qloader.spans import Spans
+from qloader.threads import Stopped, ThreadGroup
 
 _GROWTH = 64  # so that the slots which are copied are few beside the new ones
 

@@ -15,10 +15,10 @@ from qloader.pipeline.ring import Ring
 from qloader.pipeline.settings import Batching, Settings
 from qloader.pipeline.stages import Stage, stage_batches, stage_ranges
 from qloader.pipeline.table_reader import Held
-from qloader.pipeline.threads import ThreadGroup
 from qloader.pipeline.transfer import Transfer
 from qloader.profiling import labelled
 from qloader.sources.stream import Stream
+from qloader.threads import ThreadGroup
 
 _NUMBERS = object()  # the name under which the rows' numbers go through the ring
 

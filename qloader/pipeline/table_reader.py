@@ -18,10 +18,10 @@ from qloader.pipeline.ring import Ring
 from qloader.pipeline.schedule import Schedule, Window
 from qloader.pipeline.settings import Settings
 from qloader.pipeline.stages import STAGE_BYTES, Stage, stage_batches, stage_ranges
-from qloader.pipeline.threads import ThreadGroup
 from qloader.pipeline.transfer import Transfer
 from qloader.sources.table import Table
 from qloader.spans import Picked, Rows, are_equal
+from qloader.threads import ThreadGroup
 
 # Narrower rows come faster from the buffer, which need not work out where a shuffled row lies.
 _WIDE_ROW_BYTES = 4096

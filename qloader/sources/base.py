@@ -22,6 +22,7 @@ from qloader.sources.fingerprint import digest_rows
 from qloader.spans import Rows, Spans, count_below, is_one_run, shifted, steps
 
 PROBE_ROWS = 32  # enough to see whether a kept column of lists is ragged
+REQUESTS_AT_ONCE = 16  # for small parts of remote files, which are slow to come
 _DIGEST_SAMPLES = 16
 _BRIDGED_ROWS = 64  # so many unwanted rows cost less than another read
 

@@ -3,7 +3,6 @@
 import os
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from threading import Lock
@@ -15,10 +14,10 @@ import numpy as np
 from qloader.caching import cached_property
 from qloader.columns.batches import columns_of, row_count
 from qloader.errors import InputError, RowError, naming_file
-from qloader.sources.base import BuiltinSource
+from qloader.sources.base import REQUESTS_AT_ONCE, BuiltinSource
 from qloader.sources.fingerprint import digest_rows, short_hash
-from qloader.sources.stopping import check_wanted
 from qloader.spans import Rows, Spans, count_below, edges_of, joined, shifted, steps
+from qloader.threads import check_wanted, map_in_threads
 
 _GROUPS_WHERE_NONE = 128  # for a source that can seek, among others that cannot
 
@@ -112,8 +111,7 @@ class Chain:
             with _turn(source):
                 return source.digest(names, row_bytes)
 
-        with ThreadPoolExecutor(16) as pool:  # files may be remote
-            return short_hash(pool.map(digest, filter(len, self.sources)))
+        return short_hash(map_in_threads(digest, filter(len, self.sources), REQUESTS_AT_ONCE))
 
     def sample_digests(self, names: list[Hashable]) -> dict[str, str]:
         """Hash the first rows of each column that the user's code makes the same way twice."""

@@ -15,9 +15,9 @@ from qloader.columns.values import weigh
 from qloader.errors import InputError, renumbered
 from qloader.libraries import is_instance
 from qloader.sources.base import PROBE_ROWS, BuiltinSource, Origin, OwnSource
-from qloader.sources.stopping import until_stopped
 from qloader.sources.stream import Stream
 from qloader.spans import Rows, steps
+from qloader.threads import until_stopped
 
 _MOST_SAMPLES = 1024  # in a batch; as Python objects they are many times their decoded size
 

@@ -1,7 +1,6 @@
 """Go through the rows of a view once, on several threads, to find something for each."""
 
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 from typing import Any
 
@@ -18,6 +17,7 @@ from qloader.sources.chain import Chain
 from qloader.sources.selection import Selection
 from qloader.sources.table import Table
 from qloader.spans import Rows, at, edges_of, steps
+from qloader.threads import map_in_threads
 
 _THREADS = 4  # each may hold a row group's pages
 _PLACES_AT_ONCE = 2**18
@@ -107,16 +107,17 @@ def _for_each_row(
     find: Callable[[Any], np.ndarray],
     row_type: np.dtype,
 ) -> np.ndarray:
-    def fill(start: int, part: Rows) -> None:
-        for numbers, batch in chain.read(part, names, step):
+    def fill(index: int) -> None:
+        start = starts[index]
+        for numbers, batch in chain.read(parts[index], names, step):
             with chain.blaming(numbers):
                 values[start : start + len(numbers)] = find(batch)
             start += len(numbers)
 
     rows, places = selection.distinct
     values, parts = np.empty(len(rows), row_type), chain.cut(rows, step) if len(rows) else []
-    with ThreadPoolExecutor(_THREADS, "qloader.scan") as pool:
-        list(pool.map(fill, edges_of(list(map(len, parts))).tolist(), parts))
+    starts = edges_of(list(map(len, parts))).tolist()
+    map_in_threads(fill, range(len(parts)), _THREADS)
     return values if places is None else values[places]
 
 

@@ -22,6 +22,7 @@ from fake_sources import (
 )
 
 from qloader import QuantumDataLoader
+from qloader.threads import ThreadGroup
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -56,6 +57,35 @@ def test_a_readers_error_arrives_as_itself(source, error):
             seen += flat(ids_of([batch]))
     assert caught.value is error
     assert seen == list(range(len(seen)))
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("error", [OSError("the disk is gone"), SystemExit(3)])
+def test_a_readers_error_arrives_from_a_later_shuffle_through_the_disk(error):
+    table, read = NumberedTable([4] * 256), []
+
+    def fail(ids):
+        read.extend(ids)
+        if len(read) > 900:
+            raise error
+
+    table.on_block = fail
+    with pytest.raises(type(error)):
+        list(loader_over(table, shuffle=True, buffer_bytes=24 * 128, num_threads=2))
+
+
+def test_a_group_can_be_closed_by_a_thread_of_its_own_that_is_going_to_sleep(monkeypatch):
+    """The garbage collector may drop an abandoned pass at any point, in any thread."""
+    monkeypatch.setattr("qloader.threads._SLEEP_SECONDS", 0.01)
+    group = ThreadGroup()
+
+    def sleep():
+        with (condition := group.condition()):
+            group.wait(condition, group.close)
+
+    group.spawn("qloader.test", sleep)
+    group._threads[0].join(60)
+    assert group.is_closed
 
 
 def test_the_first_of_two_errors_is_the_one_raised():
@@ -107,27 +137,44 @@ def test_breaking_a_thousand_times_leaves_nothing_behind(tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize("interrupted", [False, True])
-def test_a_script_exits_cleanly_in_the_middle_of_a_pass(interrupted):
+def test_a_thread_may_outlive_the_main_one_and_exit_in_the_middle_of_a_pass():
     script = """
-import signal, sys, time
-from fake_sources import in_batches, SizedStream, NumberedTable, loader_over
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-table = NumberedTable([10**6] * 1000)
-if sys.argv[1] == "True":  # a source that hangs
-    table.on_block = lambda ids: ids[0] > 10**6 and (print(flush=True), time.sleep(1000))
-batches = iter(loader_over(table, device="cpu"))
-next(batches)
-if sys.argv[1] == "True":
-    list(batches)
+import threading
+from fake_sources import NumberedTable, loader_over
+def train():
+    global batches
+    threading.main_thread().join()
+    loader = loader_over(NumberedTable([500]), shuffle=True, buffer_bytes=2400, device="cpu")
+    print(len(list(loader)), loader.state_dict()["epoch"])
+    next(batches := iter(loader_over(NumberedTable([10**6] * 1000), device="cpu")))
+threading.Thread(target=train).start()
 """
-    process = python(script, interrupted)
-    if interrupted:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=120)
-    assert process.returncode == (-signal.SIGINT if interrupted else 0)
-    assert errors.splitlines()[-1:] == (["KeyboardInterrupt"] if interrupted else [])
+    process = python(script)
+    assert process.communicate(timeout=120) == ("8 1\n", "")
+    assert process.returncode == 0
+
+
+@linux_only
+def test_ctrl_c_ends_a_script_whose_source_hangs():
+    script = """
+import signal, time
+from fake_sources import NumberedTable, loader_over
+from qloader import threads
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+threads._JOIN_SECONDS = 0.5
+table = NumberedTable([10**4])
+table.on_block = lambda ids: (print(flush=True), time.sleep(1000))
+list(loader_over(table, shuffle=True, buffer_bytes=24_000, device="cpu"))
+"""
+    process = python(script)
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    try:
+        _, errors = process.communicate(timeout=60)
+    finally:
+        process.kill()
+    assert process.returncode == -signal.SIGINT
+    assert errors.splitlines()[-1] == "KeyboardInterrupt"
 
 
 @linux_only

@@ -28,7 +28,7 @@ from torch.utils.data import (
 )
 
 from qloader import QloaderError, QuantumDataLoader, QuantumDataset
-from qloader.pipeline.threads import ThreadGroup
+from qloader.threads import ThreadGroup
 
 
 def sample(row):
@@ -74,7 +74,7 @@ def test_no_sample_is_fetched_for_a_pass_that_was_given_up(is_stream, monkeypatc
             if row >= 40:
                 late.append(row)
                 reached.set()
-                while not group._closed:
+                while not group.is_closed:
                     time.sleep(0.001)
             return sample(row)
 
@@ -196,15 +196,6 @@ def test_an_unseen_category_is_traced_to_its_row(row):
     frame.loc[[row, 99], "colour"] = "green"
     with pytest.raises(QloaderError, match=f"row {row}: transform failed.*green"):
         list(QuantumDataLoader(frame, "angle", transform=encoder))
-
-
-def test_a_group_can_be_closed_by_one_of_its_own_threads():
-    """The garbage collector may drop an abandoned pass in any thread."""
-    group, started, closed = ThreadGroup(), threading.Event(), threading.Event()
-    group.spawn("qloader.test", lambda: (started.wait(60), group.close(), closed.set()))
-    started.set()
-    assert closed.wait(60)
-    group._threads[0].join()
 
 
 @pytest.mark.parametrize(

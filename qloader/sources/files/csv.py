@@ -10,9 +10,7 @@ import os
 import re
 import zipfile
 from codecs import BOM_UTF8
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import IO, Any, Self
@@ -25,6 +23,7 @@ from qloader.columns.choice import Columns
 from qloader.errors import InputError, RowError
 from qloader.sources.files.file import File, mapped
 from qloader.sources.files.ipc import PackedSource
+from qloader.threads import ThreadGroup
 
 PIECE_BYTES = 2**21  # of text in a row group. Checkpoints depend on it
 _LONGEST_ROW = 2**26
@@ -135,11 +134,11 @@ class _Parser:
 
     def write(self, path: str) -> bool:
         """Write the rows as an Arrow file, or else widen `schema` to fit all and return False."""
-        schema, rows = self.schema, 0
+        schema, rows, threads = self.schema, 0, min(pa.cpu_count(), _MOST_THREADS)
         self.text_bytes = {field.name: 0 for field in schema if field.type == pa.string()}
         try:
-            with pa.ipc.new_file(path, schema) as writer:
-                for table in _in_parallel(partial(self._typed, schema), self._bodies()):
+            with pa.ipc.new_file(path, schema) as writer, ThreadGroup() as group:
+                for table in group.map(partial(self._typed, schema), self._bodies(), threads):
                     rows += len(table)
                     if table.schema != schema:
                         self.schema = pa.schema(map(_wider, self.schema, table.schema))
@@ -314,16 +313,3 @@ def _wider(one: pa.Field, other: pa.Field) -> pa.Field:
     if len(kinds) < 2:
         return other if one.type == pa.null() else one
     return one.with_type(pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.string())
-
-
-def _in_parallel(function: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
-    """Like `Executor.map`, which would take all the items at once."""
-    threads = min(pa.cpu_count(), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        underway: deque[Any] = deque()
-        for item in items:
-            underway.append(pool.submit(function, item))
-            if len(underway) > threads:
-                yield underway.popleft().result()
-        while underway:
-            yield underway.popleft().result()

@@ -24,6 +24,7 @@ from qloader.caching import cached_property
 from qloader.errors import InputError
 from qloader.sources.files.file import File, mapped
 from qloader.sources.files.urls import faults
+from qloader.threads import fulfil
 
 T = TypeVar("T")
 
@@ -67,15 +68,8 @@ def request(call: Callable[..., T], *arguments: Any, **options: Any) -> T:
         stop=tenacity.stop_after_attempt(_ATTEMPTS),
         reraise=True,
     )
-    answer: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(retrying(call, *arguments, **options))
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="qloader-request", daemon=True).start()
+    job = (answer := Future[T]()), partial(retrying, call, *arguments, **options)
+    threading.Thread(target=fulfil, args=job, name="qloader-request", daemon=True).start()
     return answer.result()
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,14 @@ import pyarrow as pa
 from qloader.columns.batches import form_of, row_count
 from qloader.columns.choice import Columns
 from qloader.errors import naming_file
-from qloader.sources.base import BuiltinSource, Origin
+from qloader.sources.base import REQUESTS_AT_ONCE, BuiltinSource, Origin
 from qloader.sources.files.file import File
 from qloader.sources.files.formats import open_file
 from qloader.sources.files.parquet import ParquetSource
 from qloader.sources.files.partitions import partitions
 from qloader.sources.files.paths import find_files
 from qloader.sources.files.urls import redact
+from qloader.threads import map_in_threads
 
 
 def open_files(paths: Sequence[str], header: bool | None) -> list[BuiltinSource]:
@@ -27,11 +27,14 @@ def open_files(paths: Sequence[str], header: bool | None) -> list[BuiltinSource]
     given = list(map(redact, paths)) if paths[1:] else redact(paths[0])
     budget = BuiltinSource.digest_bytes // len(files)
     opener = partial(open_file, header=header, given=given, among=files)
-    opened = partial(FileSource, opener=opener, budget=budget)
+    folders = partitions(files)
+
+    def opened(index: int) -> BuiltinSource:
+        return FileSource(files[index], folders[index], opener, budget)
+
     if files[0].is_local or len(files) == 1:
-        return list(map(opened, files, partitions(files)))
-    with ThreadPoolExecutor(16) as pool:  # remote footers are slow to come, but come side by side
-        return list(pool.map(opened, files, partitions(files)))
+        return list(map(opened, range(len(files))))
+    return map_in_threads(opened, range(len(files)), REQUESTS_AT_ONCE)
 
 
 class FileSource(BuiltinSource):

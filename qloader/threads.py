@@ -1,0 +1,257 @@
+"""Background threads that stop together, and ways to run ahead in them.
+
+They are all daemons, and closing a group never waits without a limit. A pass may be dropped at any
+time, and by the garbage collector in any thread, whatever locks that thread holds.
+"""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, Self, TypeVar
+
+from qloader.errors import QloaderError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# A thread that is stuck inside a source, on a dead network say, must not hold up an exit.
+_JOIN_SECONDS = 3.0
+# The collector may close a group in a thread that is just going to sleep, which nobody then wakes.
+_SLEEP_SECONDS = 1.0
+
+_this_thread = threading.local()
+
+
+class Stopped(BaseException):
+    """Unwinds a thread whose group has been closed."""
+
+
+def check_wanted() -> None:
+    """Raise `Stopped` if this thread's group has been closed."""
+    if hasattr(_this_thread, "group") and _this_thread.group.is_closed:
+        raise Stopped
+
+
+def until_stopped(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items, and raise `Stopped` rather than ask for one that nobody wants."""
+    for item in items:
+        yield item
+        check_wanted()
+
+
+class ThreadGroup:
+    """The threads of one pass or scan. Closing it wakes and ends them all.
+
+    Each thread calls `setup` first. An error that escapes a thread is raised in all who wait.
+    """
+
+    def __init__(self, setup: Callable[[], None] = lambda: None) -> None:
+        self.is_closed = False
+        self._setup = setup
+        self._failures: list[BaseException] = []
+        self._process = os.getpid()
+        self._threads: list[threading.Thread] = []
+        self._conditions: list[threading.Condition] = []
+        self._queues: list[SimpleQueue[Any]] = []
+        _groups.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def spawn(self, name: str, job: Callable[[], None]) -> None:
+        def run() -> None:
+            _this_thread.group = self
+            try:
+                with suppress(Stopped):
+                    self._setup()
+                    job()
+            except BaseException as error:
+                self._failures.append(error)
+                self._wake()
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+        """`map`, with up to `threads` calls ahead of the caller. Errors keep their turn."""
+        if threads < 1:
+            yield from map(function, items)
+            return
+        pending: deque[Future[U]] = deque()
+        with closing(Pool(self, threads)) as pool:
+            for future in pool.submit_each(function, items):
+                pending.append(future)
+                while pending and (len(pending) > threads or pending[0].done()):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def queue(self) -> "SimpleQueue[Any]":
+        """A queue that `close` will put None in."""
+        self._queues.append(queue := SimpleQueue[Any]())
+        return queue
+
+    def condition(self, lock: "threading.RLock | None" = None) -> threading.Condition:
+        """A condition for `wait`, which `close` will wake."""
+        self._conditions.append(condition := threading.Condition(lock))
+        return condition
+
+    def wait(self, condition: threading.Condition, ready: Callable[[], object]) -> None:
+        """Wait on a held condition until `ready()`, or raise `Stopped` once the group is closed."""
+        if os.getpid() != self._process:
+            raise QloaderError(
+                "This pass began before a fork, and its threads stayed in the parent. "
+                "Start a new pass in the child."
+            )
+        while not (self.is_closed or self._failures or ready()):
+            condition.wait(_SLEEP_SECONDS)
+        if self.is_closed:
+            raise Stopped
+        if self._failures:
+            raise self._failures[0]
+
+    def close(self) -> None:
+        if self.is_closed or os.getpid() != self._process:  # a fork has the locks, but no threads
+            return
+        self.is_closed = True
+        self._wake()
+        for queue in self._queues:
+            queue.put(None)
+        if not hasattr(_this_thread, "group"):  # which could be waiting for itself
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for thread in self._threads:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _wake(self) -> None:
+        for condition in self._conditions:
+            with condition:
+                condition.notify_all()
+
+
+_groups: "weakref.WeakSet[ThreadGroup]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_groups() -> None:
+    """A daemon thread that is still inside torch or Arrow would abort the interpreter's exit."""
+    for group in list(_groups):
+        group.close()
+
+
+class Pool:
+    """Some of a group's threads, which start as jobs come. One thread submits the jobs.
+
+    `ThreadPoolExecutor` would hold up an exit for a job that is stuck, and would refuse jobs once
+    the main thread has ended.
+    """
+
+    def __init__(self, group: ThreadGroup, threads: int) -> None:
+        self._group, self._jobs, self._unstarted = group, group.queue(), threads
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Submit all the calls now, and yield their results in turn."""
+        futures = deque(self.submit_each(function, items))
+        return (futures.popleft().result() for _ in range(len(futures)))
+
+    def submit_each(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[Future[U]]:
+        """Yield a future for each item, and a last one for any error in getting the next."""
+        try:
+            for item in items:
+                yield self._submit(partial(function, item))
+        except Exception as error:
+            (failed := Future[U]()).set_exception(error)
+            yield failed
+
+    def close(self) -> None:
+        """Let the threads end after the jobs that they have been given."""
+        self._jobs.put(None)
+
+    def _submit(self, call: Callable[[], U]) -> Future[U]:
+        self._jobs.put((future := Future[U](), call))
+        if self._group.is_closed:  # the job may lie behind the None
+            raise Stopped
+        if self._unstarted:
+            self._unstarted -= 1
+            self._group.spawn("qloader.pool", self._work)
+        return future
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            fulfil(*job)
+            del job
+        self.close()  # for the next thread
+
+
+def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Give a future the result of a call, or its error."""
+    try:
+        check_wanted()
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+        del future  # or the error's traceback would make a cycle
+
+
+def map_in_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
+    """All the results. An error, or Ctrl-C, stops the other calls."""
+    with ThreadGroup() as group:
+        return list(Pool(group, threads).map(function, items))
+
+
+class Prefetch(Iterator[T], Generic[T]):
+    """Makes an iterator's next item in a thread while the last one is in use, and no further.
+
+    So two items exist at a time, which is a double buffer. Errors arrive in their turn.
+    """
+
+    def __init__(self, group: ThreadGroup, name: str, items: Iterable[T]) -> None:
+        self._group = group
+        self._changed = group.condition()
+        self._slot: list[T] = []
+        self._end: list[BaseException] = []
+        group.spawn(name, lambda: self._produce(items))
+
+    def is_ready(self) -> bool:
+        """Whether `next` would return an item at once."""
+        return bool(self._slot)
+
+    def __next__(self) -> T:
+        with self._changed:
+            self._group.wait(self._changed, lambda: self._slot or self._end)
+            if not self._slot:
+                self._end.append(StopIteration())
+                raise self._end.pop(0)  # once only: if kept, its traceback would make a cycle
+            self._changed.notify()
+            return self._slot.pop()
+
+    def _produce(self, items: Iterable[T]) -> None:
+        try:
+            for item in items:
+                with self._changed:
+                    self._slot.append(item)
+                    del item
+                    self._changed.notify()
+                    self._group.wait(self._changed, lambda: not self._slot)
+        except Stopped:
+            raise
+        except BaseException as error:
+            self._finish(error)
+        else:
+            self._finish(StopIteration())
+
+    def _finish(self, end: BaseException) -> None:
+        with self._changed:
+            self._end.append(end)
+            self._changed.notify()
