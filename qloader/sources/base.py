@@ -67,8 +67,8 @@ class BuiltinSource(Source):
 
     rows: int
     example_batch: Any  # shows every column's type; it needs no rows if its types tell
-    given: Any = None  # the user's object, where the rows lie in one
-    file_name: str | None = None  # holds no credentials
+    given: Any = None  # the user's object that holds the rows, or whose code makes them
+    file_name: str | None = None  # or a part's in a mix; holds no credentials
     row_groups: Sequence[int] | None = None  # the rows in each unit that is decoded from its start
     view_rows: np.ndarray | None = None  # those that the user's own view, such as a `Subset`, lists
     batch_container: type | None = None  # that of the user's rows, if the batches have another
@@ -86,7 +86,7 @@ class BuiltinSource(Source):
         return concat_rows(list(self.scan(start, stop, names, stop - start)))
 
     def origin(self) -> Origin:
-        return Origin(id(self if self.given is None else self.given), len(self))
+        return Origin(id(self.given), len(self))
 
     def for_columns(self, columns: Columns) -> "BuiltinSource":
         """The source as it is seen with the user's choice of columns."""

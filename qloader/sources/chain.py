@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from threading import Lock
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -21,8 +20,7 @@ from qloader.threads import check_wanted, map_in_threads
 
 _GROUPS_WHERE_NONE = 128  # for a source that can seek, among others that cannot
 
-_locks: "WeakValueDictionary[tuple[int, Hashable], Any]" = WeakValueDictionary()
-_locks_lock = Lock()
+_locks: dict[tuple[int, int], Lock] = {}  # by process, as a fork may copy one that is held
 
 
 class Piece(NamedTuple):
@@ -70,7 +68,7 @@ class Chain:
         edges = edges[first : last + 2]
         places = count_below(rows, edges)
         needed = np.flatnonzero(np.diff(places))
-        size = 1 if any(source.is_remote for source in self.sources[:1]) else size
+        size = 1 if self.sources[0].is_remote else size
         is_apart = (np.diff(needed) > 1) | (np.diff(edges[needed] // size) > 0)
         cuts = [0, *places[needed[1:][is_apart]].tolist(), len(rows)]
         return [rows[start:stop] for start, stop in pairwise(cuts)]
@@ -130,7 +128,7 @@ class Chain:
         """Give an error the file of row `number`, and that row as the user counts it."""
         index = int(self.edges.searchsorted(number, "right")) - 1
         source = self.sources[index]
-        error.file, error.row = source.file_name, int(number - self.edges[index])
+        error.file, error.row = source.file_name or "", int(number - self.edges[index])
         if source.view_rows is not None:
             error.row = int(np.argmax(source.view_rows == error.row))
 
@@ -140,12 +138,12 @@ class Chain:
         try:
             yield
         except RowError as error:
-            if error.file is None:
+            if error.file is None:  # else it has been located already
                 self.locate(error, numbers[error.row])
             raise
         except InputError:
             self.locate(place := RowError(0, ""), numbers[0] if len(numbers) else -1)
-            with naming_file(place.file):
+            with naming_file(place.file or None):
                 raise
 
     def by_source(self, rows: Rows) -> Iterator[tuple[int, Rows]]:
@@ -168,5 +166,4 @@ def _turn(source: BuiltinSource) -> AbstractContextManager[Any]:
     """`DataLoader` never shares a data set between threads, so users' code does not expect it."""
     if source.is_thread_safe:
         return nullcontext()
-    with _locks_lock:
-        return _locks.setdefault((os.getpid(), source.origin().key), Lock())
+    return _locks.setdefault((os.getpid(), id(source.given)), Lock())

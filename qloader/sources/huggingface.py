@@ -51,6 +51,11 @@ class TransformedSource(SampleSource):
 
     most_rows = _TRANSFORMED_ROWS
 
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        function = dataset.format["format_kwargs"]["transform"]  # which other views may share
+        self.given = getattr(function, "__self__", function)
+
     def take_rows(self, rows: np.ndarray, names: list[Hashable]) -> Any:
         batch = self.dataset[slice(rows[0], rows[-1] + 1) if is_one_run(rows) else rows.tolist()]
         if row_count(batch) != len(rows):

@@ -41,22 +41,21 @@ def recognise(source: Any, header: bool | None = None) -> tuple[str, list[Builti
     base, indices = unwrap_subset(source)
     if is_instance(base, "datasets.Dataset"):
         return "datasets.Dataset", [open_dataset(base if indices is None else base.select(indices))]
-    found = _in_memory(source)
+    found = _in_memory(source, base, indices)
     if isinstance(found, Stream):
         return found
-    if found is not source:
-        found.given = base
+    found.given = base
     return type(source).__name__, [found]
 
 
-def _in_memory(source: Any) -> BuiltinSource | Stream:
+def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
+    """`base` lies under any `Subset`s, which take `indices` from it."""
     if isinstance(source, Source):
         return source if isinstance(source, BuiltinSource) else OwnSource(source)
     if is_instance(source, "datasets.IterableDataset"):
         return open_iterable(source)
     if isinstance(source, DataLoader):
         return LoaderStream(source)
-    base, indices = unwrap_subset(source)
     # A subclass with its own __getitem__ may give something other than the tensors' rows.
     if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
         return ArraySource(tuple(base.tensors), indices)

@@ -50,18 +50,22 @@ class ArraySource(BuiltinSource):
     def for_columns(self, columns: Columns) -> BuiltinSource:
         given, fitted = self._given, columns.fitted_names
         if isinstance(given, Mapping) and len(narrowed := columns.narrow(given)) < len(given):
-            return ArraySource(narrowed)
+            return self._over(narrowed)
         has_frame = isinstance(given, tuple) and is_instance(given[0], *FRAMES)
         if not (has_frame and fitted and columns.features in (None, (0,))):
             return self
-        named = columns_of(
-            given[0]
-        )  # the X of (X, y) goes to the transformer by name, text and all
+        # The X of (X, y) goes to the transformer by name, text and all.
+        named = columns_of(given[0])
         if not set(fitted) <= named.keys():
             raise other_names_error(fitted, list(named))
-        spread = ArraySource({name: named[name] for name in fitted} | dict(enumerate(given[1:], 1)))
+        spread = self._over({name: named[name] for name in fitted} | dict(enumerate(given[1:], 1)))
         spread.batch_container = form_of(given)
         return spread
+
+    def _over(self, columns: Mapping[Hashable, Any]) -> "ArraySource":
+        other = ArraySource(columns)
+        other.file_name = self.file_name
+        return other
 
     def scan(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
         return (take_rows(self.data, *rows) for rows in steps(start, stop, step))

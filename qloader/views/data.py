@@ -16,7 +16,7 @@ from qloader.columns.values import as_values
 from qloader.errors import InputError, NullError, require_one_of, whole_number
 from qloader.libraries import is_instance
 from qloader.permutations import index_type
-from qloader.sources.base import Source
+from qloader.sources.base import BuiltinSource, Source
 from qloader.sources.chain import Chain
 from qloader.sources.kinds import recognise
 from qloader.sources.selection import Selection
@@ -258,13 +258,25 @@ def mix(parts: Iterable[Any], weights: Iterable[float] | None = None) -> Data:
     offsets = edges_of([len(view._chain) for view in views])
     mixed = copy(views[0])
     mixed._name = f"mix of {', '.join(dict.fromkeys(view._name for view in views))}"
-    mixed._sources = [source for view in views for source in view._sources]
+    mixed._sources = [
+        _named(source, f"part {index} of the mix")
+        for index, view in enumerate(views)
+        for source in view._sources
+    ]
     numbers = joined(list(map(shifted, rows, offsets.tolist())))
     if weights is None:
         return mixed._view(numbers)
     edges = edges_of(list(map(len, rows))).tolist()
     strata = tuple(map(Spans.between, edges, edges[1:]))
     return mixed._view(numbers, strata, _checked_weights(list(weights), rows))
+
+
+def _named(source: BuiltinSource, name: str) -> BuiltinSource:
+    """The source with a name for its errors, if it is no file."""
+    if source.file_name is None:
+        source = copy(source)
+        source.file_name = name
+    return source
 
 
 def _layout(view: Data) -> list[Hashable]:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from functools import partial
 
 import datasets
 import pandas as pd
@@ -24,6 +25,7 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    Subset,
     TensorDataset,
 )
 
@@ -53,6 +55,33 @@ def test_a_data_set_is_asked_for_its_rows_in_the_order_of_the_batches():
     dataset.calls.clear()
     rows = flat(ids_of(loader))
     assert dataset.calls == rows != sorted(rows) == list(range(500))
+
+
+@pytest.mark.parametrize("kind", ["torch", "datasets"])
+def test_views_of_one_data_set_take_turns_in_its_code(kind):
+    inside, overlaps = threading.Lock(), []
+
+    def visit(value):
+        if inside.acquire(blocking=False):
+            time.sleep(0.001)
+            inside.release()
+        else:
+            overlaps.append(value)
+        return value
+
+    class Visited(Logged):
+        def __getitem__(self, row):
+            return visit(sample(row))
+
+    halves = range(40), range(40, 80)
+    if kind == "torch":
+        parts = list(map(partial(Subset, Visited(80)), halves))
+    else:
+        stored = datasets.Dataset.from_list(list(map(sample, range(80))))
+        parts = list(map(stored.with_transform(visit).select, halves))
+    loaders = [QuantumDataLoader(p, "angle", batch_size=2, buffer_bytes=96) for p in parts]
+    assert sorted(flat(ids_of(flat(zip(*loaders, strict=True))))) == list(range(80))
+    assert not overlaps
 
 
 def test_an_error_in_a_shuffled_data_set_names_its_row():

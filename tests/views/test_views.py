@@ -172,6 +172,20 @@ def test_errors_name_the_original_file_and_row_and_rows_left_out_may_be_bad(tmp_
     assert len(rows_of(view.filter(pc.field("id") != 77))) == 2 * (ROWS - 3)
 
 
+@pytest.mark.parametrize("kind", [dict, pa.table, lambda columns: pa.table(columns).to_pylist()])
+def test_errors_in_a_mix_name_the_part_and_its_row(kind):
+    bad = COLUMNS | {"x": [*COLUMNS["x"][:77], np.array([np.nan, 0]), *COLUMNS["x"][78:]]}
+    view = mix([kind(COLUMNS), Data(kind(bad)).select(slice(50, None))])
+    with pytest.raises(QloaderError, match=r"^part 1 of the mix, row 77, column 'x': feature 0"):
+        rows_of(view, features="x", keep="id")
+
+
+def test_an_error_among_a_views_first_rows_is_located_once(sources):
+    samples = [*sources["samples"][:70], {"other": 1}, *sources["samples"][71:]]
+    with pytest.raises(QloaderError, match=r"^row 70: its columns are"):
+        rows_of(Data(samples).select(slice(60, None)))
+
+
 def test_filter_reads_only_its_columns_by_name_or_position(sources):
     data = Data(sources["parquet"])
     with mock.patch.object(
