@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from qloader.permutations import GROUPS, ROWS, STRATA, permutation
+from qloader.pipeline.settings import share_of
 from qloader.sources.selection import Selection
 from qloader.sources.table import Table
 from qloader.spans import Rows, Spans, at, count_below, edges_of
@@ -53,8 +54,8 @@ class Recipe:
 
     def window_edges(self, total: int) -> np.ndarray:
         """Each rank's share in equal windows, so that the last is as well mixed as the others."""
-        each, extra = divmod(total, self.world_size)
-        shares = each + (np.arange(self.world_size) < extra)
+        ranks = self.world_size
+        shares = np.array([len(share_of(total, rank, ranks)) for rank in range(ranks)])
         count = max(-(-int(shares[0]) // self.buffer_rows), 1)
         return edges_of(
             (shares[:, None] // count + (np.arange(count) < shares[:, None] % count)).ravel()

@@ -16,6 +16,13 @@ _MOST_THREADS = 10  # by default; more would only lengthen the queue for the GIL
 _LEAST_ROW_BYTES = 24  # so that a narrow row's place in the order is paid for too
 
 
+def share_of(total: int, index: int, parts: int) -> range:
+    """One of some even stretches of the positions. The first ones are one longer than the rest."""
+    each, extra = divmod(total, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))
+
+
 @dataclass(frozen=True)
 class Batching:
     """The shares and batches of `total` rows. Every rank yields equally many batches."""
@@ -25,10 +32,7 @@ class Batching:
     world_size: int
 
     def share(self, total: int, rank: int) -> range:
-        """A rank's stretch of the positions. The first ranks take one more than the rest."""
-        each, extra = divmod(total, self.world_size)
-        start = rank * each + min(rank, extra)
-        return range(start, start + each + (rank < extra))
+        return share_of(total, rank, self.world_size)
 
     def count(self, total: int) -> int:
         fewest, most = total // self.world_size, -(-total // self.world_size)

@@ -69,7 +69,7 @@ class TableReader:
         self._stage_batches = stage_batches(table.converter, settings)
         first = list(islice(self._windows(), 2))
         self._only = first[0] if len(first) == 1 else None
-        self.held = self._still_held()
+        self.held = self._still_held() if first else None
 
     def stages(self) -> Iterator[Stage]:
         """Yield the schedule's batches. Decoding runs in the group's threads."""
@@ -93,13 +93,13 @@ class TableReader:
         return self._schedule.windows(keeps_all=self._holder is not None)
 
     def _still_held(self) -> Held | None:
-        if self._holder is None or (held := self._holder.held) is None or self._only is None:
+        """The held window, if it serves this pass. Else its memory is freed for those that do."""
+        if self._holder is None or (held := self._holder.held) is None:
             return None
-        is_alike = held.converter is self._table.converter and held.gpu in (
-            None,
-            self._transfer.device,
-        )
-        self._holder.held = held if is_alike and are_equal(held.rows, self._only.rows) else None
+        is_alike = held.converter is self._table.converter
+        is_near = held.gpu in (None, self._transfer.device)
+        serves = is_alike and is_near and self._only and are_equal(held.rows, self._only.rows)
+        self._holder.held = held if serves else None
         return self._holder.held
 
     def _at_hand(self) -> _AtHand:

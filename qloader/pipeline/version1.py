@@ -13,7 +13,7 @@ import numpy as np
 
 from qloader.permutations import bit_generator
 from qloader.pipeline.order import Order, Recipe
-from qloader.pipeline.settings import Batching
+from qloader.pipeline.settings import share_of
 from qloader.sources.stream import Stream
 from qloader.sources.table import Table
 from qloader.spans import Rows, Spans, at, edges_of
@@ -30,9 +30,7 @@ def upgrade(state: Mapping[str, Any], source: Table | Stream) -> dict[str, Any]:
         if content == data["content"]:  # which rows were hashed followed from the saved size
             data["content"] = source.identity["content"]
     if isinstance(source, Stream) and source.is_split and not source.is_batched:
-        settings = settings | {
-            "world_size": 1
-        }  # it was read as if on one rank, and now must say so
+        settings = settings | {"world_size": 1}  # it was read as if on one rank, and must say so
     rows = max(settings["buffer_bytes"] // max(row_bytes, 4), settings["batch_size"])
     order = {"version": 1, **settings, "buffer_rows": rows, "row_bytes": row_bytes}
     return {
@@ -70,8 +68,8 @@ class Order1(Order):
         self._recipe, self._epoch, self._selected = recipe, epoch, table.selection.rows
         spans = _spans(recipe, table)
         self._spans = _permuted(spans, recipe.permutation(len(spans.sizes), _SHARES))
-        batching = Batching(recipe.batch_size, False, recipe.world_size)
-        self._shares = [batching.share(len(table), rank) for rank in range(recipe.world_size)]
+        ranks = recipe.world_size
+        self._shares = [share_of(len(table), rank, ranks) for rank in range(ranks)]
         self._windows = [
             (rank, number, start)
             for rank, share in enumerate(self._shares)

@@ -79,7 +79,9 @@ class Table:
         if (converter := self.converter.refitted()) is self.converter:
             return self
         other = copy(self)
-        other.converter = converter
+        other.converter, before = converter, self.converter
+        if (converter.width, converter.working_bytes) != (before.width, before.working_bytes):
+            vars(other).pop("identity", None)
         return other
 
     def locate(self, error: RowError, number: int) -> None:

@@ -257,3 +257,11 @@ def test_a_resume_under_a_huge_buffer_takes_only_the_memory_that_it_needs():
     resumed = loader_over(NumberedTable([1000]), shuffle=True, buffer_bytes=2**45)
     resumed.load_state_dict(saved(loader))
     assert ids_of(resumed) == ids_of(batches)
+
+
+def test_the_last_window_of_a_resumed_epoch_is_not_held_beside_the_next_epochs():
+    loader, resumed = (loader_over(NumberedTable([640]), buffer_bytes=24 * 320) for _ in range(2))
+    list(islice(loader, 5))
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(ids_of(resumed)) + flat(ids_of(resumed)) == [*range(320, 640), *range(640)]
+    assert resumed._holder.held is None

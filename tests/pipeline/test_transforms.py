@@ -207,3 +207,14 @@ def test_a_nan_that_spoils_a_whole_batch_is_blamed_on_its_own_row():
     x[70, 2] = np.nan
     with pytest.raises(QloaderError, match="row 70: after transform"):
         list(QuantumDataLoader(x, "angle", transform=lambda rows: rows - rows.mean(0)))
+
+
+def test_a_checkpoint_knows_a_transformer_as_it_was_last_fitted():
+    x = np.random.default_rng(0).random((100, 4))
+    loader = QuantumDataLoader(x, "angle", transform=(pca := PCA(2).fit(x)))
+    loader.state_dict()
+    pca.set_params(n_components=3).fit(x)
+    next(batches := iter(loader))
+    resumed = QuantumDataLoader(x, "angle", transform=pca)
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.equal(next(iter(resumed)), next(batches))
