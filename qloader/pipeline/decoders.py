@@ -131,7 +131,9 @@ class Decoders:
         # Before the first window, the ring's memory is free too.
         threads = self.threads if self._has_begun else max(self._affordable(buffers=3), 1)
         spill = Spill(self.table, windows, self.settings.cache_dir, threads)
-        scans = self.table.chain.cut(self.table.chain.covering(windows), self.read_rows)
+        # Each piece is cut up for every window, so it must not be as small as a tiny window.
+        size = max(self.read_rows, self.table.converter.block_rows // 2)
+        scans = self.table.chain.cut(self.table.chain.covering(windows), size)
         spare = threads // len(scans) - 1
 
         def scan(rows: Rows) -> None:

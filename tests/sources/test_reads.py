@@ -37,10 +37,10 @@ def spy(owner, name):
     return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_a_small_file_of_many_groups_takes_one_read(tmp_path, shuffle):
+@pytest.mark.parametrize(("shuffle", "buffer_bytes"), [(False, 2**20), (True, 2**20), (True, 2400)])
+def test_a_small_file_of_many_groups_takes_one_read(tmp_path, shuffle, buffer_bytes):
     path = numbered(tmp_path / "a", np.arange(1000), row_group_size=8)
-    loader = QuantumDataLoader(path, "angle", shuffle=shuffle)
+    loader = QuantumDataLoader(path, "angle", shuffle=shuffle, buffer_bytes=buffer_bytes)
     with spy(ParquetSource, "scan") as read:
         assert sorted(flat(ids_of(loader))) == list(range(1000))
     assert read.call_count == 1
