@@ -51,13 +51,15 @@ class QuantumCollator(Recipient):
     ) -> None:
         self._encoding = Encoding(method, num_qubits, dtype, device, engine, bit_order, validate)
         columns = Columns(features, keep, fill_null, transform)
-        self._converters = Converters(columns.for_encoding(self._encoding))
+        self._columns = columns.for_encoding(self._encoding)
+        self._converters = Converters(self._columns)
         self._register()
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if get_worker_info() is not None:
             with in_worker():
-                return self._parcel(*self._convert(samples))
+                fitted = self._fitted
+                return self._parcel(*self._convert(samples), fitted)
         block, form = self._convert(samples)
         device, maker = self._encoding.default_device(), self._maker(form)
         states, block = maker.states(maker.to_device(block, device))
@@ -75,7 +77,7 @@ class QuantumCollator(Recipient):
         return self._converters.convert(collate(samples))
 
     def _maker(self, form: Form) -> BatchMaker:
-        return BatchMaker(self._encoding, self._converters.columns, form)
+        return BatchMaker(self._encoding, self._columns, form)
 
     def _receive(self, block: Block, origin: Form, device: torch.device) -> Any:
         return encode_parcel(self._maker(origin), block, device)[0]

@@ -54,6 +54,9 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
     [[7, 8], [9]]
     """
 
+    _arriving: tuple[int, Rendezvous | None] | None = None  # the epoch of the workers' batches
+    _last_fitted = b""  # in a worker, the transformer's state in its last pass
+
     def __iter__(self) -> Iterator[Any]:
         if (worker := compat.this_worker()) is None:
             return self._for_dataloader(super().__iter__(), encoded=True)
@@ -98,7 +101,9 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         # Sources hold locks and open files, and a spawned worker has no `torch.distributed`.
         left_out = ("_source", "_worker_source", "_arriving")
-        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        state = {
+            name: value for name, value in super().__getstate__().items() if name not in left_out
+        }
         return state | {"_ranks_when_copied": self._settings.ranks(self._source)}
 
     @cached_property
@@ -165,6 +170,8 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
         # another process. One reader is right either way.
         if self._is_stream and worker.id:
             return
+        # A worker's first pass has the transformer as it is fitted now. Later ones may not.
+        fitted, self._last_fitted = self._last_fitted, self._fitted
         alone = compat.as_only_worker() if self._is_stream else nullcontext()
         with in_worker(), alone, ThreadGroup() as group:
             source = self._worker_source
@@ -187,10 +194,8 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
                     origin = _Origin(
                         start.epoch, worker.num_workers, 1 < batch == plan.count, skipped
                     )
-                    yield self._parcel(block[low:high], origin)
-                    skipped = 0
-
-    _arriving: tuple[int, Rendezvous | None] | None = None  # the epoch of the workers' batches
+                    yield self._parcel(block[low:high], origin, b"" if own.start else fitted)
+                    skipped, fitted = 0, b""
 
     def _receive(self, block: Block, origin: _Origin, device: torch.device) -> Any:
         if self._arriving is None or self._arriving[0] != origin.epoch:

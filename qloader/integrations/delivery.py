@@ -15,9 +15,12 @@ from weakref import WeakValueDictionary
 import torch
 
 from qloader import compat
+from qloader.caching import cached_property
 from qloader.columns.block import Block
+from qloader.columns.choice import Columns
 from qloader.encoding.plan import Encoding
 from qloader.errors import InputError, RowError
+from qloader.integrations.fingerprint import fitted_digest
 from qloader.pipeline.batches import BatchMaker
 
 Address = tuple[int, int]  # a process, and an object in it
@@ -28,6 +31,8 @@ class Recipient(ABC):
     """Its copies in workers send it parcels, so the transform and its weights never travel."""
 
     _encoding: Encoding
+    _columns: Columns
+    _fitted_when_copied: bytes
     _copied_from: Address | None = None
 
     @abstractmethod
@@ -38,6 +43,9 @@ class Recipient(ABC):
         self._address = os.getpid(), id(self)
         _recipients[self._address] = self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitted_when_copied": fitted_digest(self._columns.transformer)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._copied_from = self._address
@@ -47,14 +55,22 @@ class Recipient(ABC):
     def _is_forked(self) -> bool:
         return self._address[0] != os.getpid()
 
-    def _parcel(self, block: Block, origin: Any) -> "Parcel":
+    @cached_property
+    def _fitted(self) -> bytes:
+        """In a worker, the transformer's state as it got it. Ask before the transformer has run."""
+        if self._is_forked or self._copied_from is None:
+            return fitted_digest(self._columns.transformer)
+        return self._fitted_when_copied
+
+    def _parcel(self, block: Block, origin: Any, fitted: bytes) -> "Parcel":
+        """Unless `fitted` is empty, the main process's transformer must still be in that state."""
         address = self._address if self._is_forked else self._copied_from
         if address is None:
             raise InputError(
                 f"This {type(self).__name__} was made inside a DataLoader's worker, so the main "
                 "process cannot encode its batches. Make it before the DataLoader."
             )
-        return Parcel(address, block, origin)
+        return Parcel(address, block, origin, fitted)
 
 
 @dataclass(frozen=True)
@@ -64,9 +80,10 @@ class Parcel:
     address: Address
     block: Block
     origin: Any
+    fitted: bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.address, self.block, self.origin)
+        return _arrive, (self.address, self.block, self.origin, self.fitted)
 
     def __getitem__(self, key: object) -> NoReturn:
         raise InputError(
@@ -111,9 +128,15 @@ def encode_parcel(maker: BatchMaker, block: Block, device: torch.device) -> tupl
     return maker.assemble(states, block), len(block)
 
 
-def _arrive(address: Address, block: Block, origin: Any) -> Any:
+def _arrive(address: Address, block: Block, origin: Any, fitted: bytes) -> Any:
     try:
         recipient = _recipients[address]
+        if fitted and fitted != fitted_digest(recipient._columns.transformer):
+            raise InputError(
+                "transform has been fitted again since the DataLoader's workers started, and they "
+                "hold the old one. Fit it between passes, and pass persistent_workers=False or "
+                "make a new DataLoader."
+            )
         device = recipient._encoding.default_device()
         batch = recipient._receive(block, origin, device)
     except Exception as error:  # it would end the pinning thread, or leave the iterator waiting

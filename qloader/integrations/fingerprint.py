@@ -1,18 +1,36 @@
-"""A digest of the code behind a function, which its pickle leaves out."""
+"""Digests of a transform: of its fitted state, and of the code that its pickle leaves out."""
 
 import dis
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 from importlib.util import find_spec, resolve_name
 from io import BytesIO
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _INSTALLED.append(Path(__file__).parents[1])
+
+
+def fitted_digest(transformer: object) -> bytes:
+    """Hash a transformer's state. It is empty for none, and where the state cannot be told."""
+    if transformer is not None:
+        with suppress(Exception):  # a session or a lock does not pickle
+            _NamingPickler(state := BytesIO()).dump(transformer)
+            return sha256(state.getbuffer()).digest()
+    return b""
+
+
+class _NamingPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_local = isinstance(value, FunctionType | type) and "<" in value.__qualname__
+        return (type, (value.__qualname__,)) if is_local else NotImplemented  # never loaded
 
 
 def code_digest(*functions: object) -> str:
@@ -26,8 +44,7 @@ def code_digest(*functions: object) -> str:
             sources[name] = path.read_bytes()
             if not any(map(path.is_relative_to, _INSTALLED)):
                 package = name if path.stem == "__init__" else name.rpartition(".")[0]
-                with suppress(SyntaxError):  # its bytes still count
-                    pending.update(_imports(compile(sources[name], path, "exec"), package))
+                pending.update(_source_imports(sources[name], package))
     return sha256(b"".join(sources[name] for name in sorted(sources))).hexdigest()
 
 
@@ -47,6 +64,14 @@ def _named_modules(value: object) -> set[str]:
 
     Watcher(BytesIO(), recurse=True).dump(value)
     return modules
+
+
+@lru_cache(maxsize=1024)  # `map` hashes its function in every call
+def _source_imports(source: bytes, package: str) -> frozenset[str]:
+    try:
+        return frozenset(_imports(compile(source, "<module>", "exec"), package))
+    except SyntaxError:  # its bytes still count
+        return frozenset()
 
 
 def _imports(code: CodeType, package: str) -> Iterator[str]:

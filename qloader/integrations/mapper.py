@@ -64,12 +64,9 @@ class QuantumMapper:
 
     def __getstate__(self) -> dict[str, Any]:
         # `map` caches by this pickle, in which an imported function is only a name.
-        functions = self._columns.transform, self._encoding.is_user_code and self._encoding.method
-        code = (
-            code_digest(*functions)
-            if any(f is not None and f is not False for f in functions)
-            else ""
-        )
+        transform, encoding = self._columns.transform, self._encoding
+        has_code = transform is not None or encoding.is_user_code
+        code = code_digest(transform, encoding.method) if has_code else ""
         return vars(self) | {"_formatter": None, "_fingerprint": (VERSION, code)}
 
     def __call__(self, batch: Any, indices: int | Sequence[int] | None = None) -> Any:

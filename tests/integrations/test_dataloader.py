@@ -11,6 +11,8 @@ import pytest
 import torch
 from fake_sources import NumberedTable, features_of, flat, ids_of
 from formulas import METHODS, assert_states, features, formula
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 from qloader import QuantumCollator, QuantumDataLoader, QuantumDataset
@@ -83,9 +85,12 @@ def test_each_row_comes_once_on_the_default_device(workers):
 def test_spawned_workers(gpu):
     device = "cuda" if gpu else "cpu"
     options = {"multiprocessing_context": "spawn", "persistent_workers": True, "pin_memory": gpu}
-    collator = QuantumCollator("angle", device=device)
+    scaler = FunctionTransformer().fit(features_of(range(2)))
+    collator = QuantumCollator("angle", device=device, transform=scaler)
     collated = DataLoader(samples(10), 4, collate_fn=collator, num_workers=1, **options)
     assert_delivered(collated, 10, device)
+    scaler.set_params(func=np.sin)
+    assert_fails(collated, "fitted again")
     dataset = QuantumDataset(columns(50), "angle", batch_size=4, shuffle=True, device=device)
     loader = through(dataset, 2, **options)
     first = ids_of(loader)
@@ -120,6 +125,21 @@ def test_a_transform_runs_in_the_main_process(workers):
         seen.clear()
         assert_delivered(loader, 10)
         assert set(seen) == {DEVICE}
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_never_use_a_transformer_that_has_been_fitted_again(persistent):
+    x = features("angle", 2, 10)
+    scaler = make_pipeline(FunctionTransformer(lambda rows: rows + 1), MinMaxScaler()).fit(x)
+    for loader in both(list(x), 1, {"transform": scaler}, persistent_workers=persistent):
+        scaler.fit(x)
+        for _ in range(2):
+            assert_states(torch.cat(list(loader)), formula(scaler.transform(x), "angle", 2))
+        scaler.fit(2 * x)
+        if persistent:
+            assert_fails(loader, "fitted again")
+        else:
+            assert_states(torch.cat(list(loader)), formula(scaler.transform(x), "angle", 2))
 
 
 @pytest.mark.parametrize("method", METHODS)
