@@ -35,7 +35,7 @@ from qloader.views import open_source
 class _Origin(NamedTuple):
     """What a parcel says of its pass."""
 
-    epoch: int
+    start: Start
     workers: int
     is_last: bool  # of the rank's batches, and not its first
     skipped: int
@@ -54,7 +54,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
     [[7, 8], [9]]
     """
 
-    _arriving: tuple[int, Rendezvous | None] | None = None  # the epoch of the workers' batches
+    _arriving: tuple[tuple[Start, int], Rendezvous | None] | None = None  # the workers' pass
     _last_fitted = b""  # in a worker, the transformer's state in its last pass
 
     def __iter__(self) -> Iterator[Any]:
@@ -113,7 +113,6 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
 
     def _restart_workers(self) -> None:
         self._epochs.restart(self._cursor.upcoming, self._cursor.epoch_was_set)
-        self._arriving = None
 
     def _open(self, source: Any) -> Table | Stream:
         self._register()
@@ -191,19 +190,19 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
                     if low == high:
                         plan.pass_over(batch - 1)
                         continue
-                    origin = _Origin(
-                        start.epoch, worker.num_workers, 1 < batch == plan.count, skipped
-                    )
+                    origin = _Origin(start, worker.num_workers, 1 < batch == plan.count, skipped)
                     yield self._parcel(block[low:high], origin, b"" if own.start else fitted)
                     skipped, fitted = 0, b""
 
     def _receive(self, block: Block, origin: _Origin, device: torch.device) -> Any:
-        if self._arriving is None or self._arriving[0] != origin.epoch:
+        # What persistent workers had read ahead in a pass that was broken off comes first.
+        key = origin.start, origin.workers
+        if self._arriving is None or self._arriving[0] != key:
             source = self._source
             plan = self._worker_plan(
-                source, self._settings.ranks(source), origin.epoch, origin.workers
+                source, self._settings.ranks(source), origin.start.epoch, origin.workers
             )
-            self._arriving = origin.epoch, plan.rendezvous()
+            self._arriving = key, plan.rendezvous()
             self._cursor.newest = Progress()
         if (rendezvous := self._arriving[1]) is not None:
             rendezvous.check(origin.is_last)

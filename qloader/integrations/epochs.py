@@ -12,6 +12,7 @@ _RANKS, _WORKERS = 8, 32  # beyond these, counters are shared, which only skips 
 class Start(NamedTuple):
     """Where a worker's pass begins."""
 
+    number: int  # among all passes of so many workers
     epoch: int
     is_within: bool  # whether a checkpoint has asked for a later batch than the first
     chosen: int | None  # the epoch that the user set, if they did
@@ -48,5 +49,6 @@ class SharedEpochs:
         team = rank % _RANKS, workers % _WORKERS
         counts = self._passes.numpy()[team]  # torch would refuse, if made in inference mode
         counts[worker % _WORKERS] += 1
-        passes = int(counts[worker % _WORKERS] - self._passes_before.numpy()[team])
-        return Start(epoch + max(passes - 1, 0), bool(is_within), epoch if chosen else None)
+        number = int(counts[worker % _WORKERS])
+        earlier = max(number - int(self._passes_before.numpy()[team]) - 1, 0)
+        return Start(number, epoch + earlier, bool(is_within), epoch if chosen else None)

@@ -261,6 +261,9 @@ def test_workers_shuffle_anew_each_epoch(tmp_path, group, persistent):
     next(iter(loader))
     dataset.set_epoch(1)
     assert ids_of(loader) == epochs[1]
+    next(iter(loader))
+    dataset.set_epoch(2)
+    assert ids_of(loader) == epochs[2] and dataset.stats()["rows"] == 200
 
 
 @pytest.mark.parametrize(

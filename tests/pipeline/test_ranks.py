@@ -99,6 +99,17 @@ def refuse_other_passes(rank):
         dataset = QuantumDataset(x[rank::2], "angle", batch_size=8, device="cpu")
         with pytest.raises(ValueError, match="rank=0, world_size=1"):
             list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork"))
+    dataset = QuantumDataset(x, "angle", batch_size=4, shuffle=True, device="cpu")
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")
+    if rank == 0:  # a look through workers takes an epoch
+        next(iter(loader))
+        with (
+            mock.patch("qloader.pipeline.ranks.PATIENCE_SECONDS", 0.2),
+            pytest.raises(ValueError, match="set_epoch on all"),
+        ):
+            list(loader)
+    dataset.set_epoch(5)
+    assert len(list(loader)) == 13
     with pytest.raises(ValueError, match="already split"):
         list(
             QuantumDataLoader(split_dataset_by_node(data.to_iterable_dataset(2), rank, 2), "angle")
