@@ -2,11 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from qloader.errors import InputError
 from qloader.pipeline.checkpoint import Position
 
-_RANKS, _WORKERS = 8, 32  # beyond these, counters are shared, which only skips epochs
+_RANKS = 32  # on one machine
+_WORKERS = 128
+_TEAMS = np.arange(_WORKERS + 1).cumsum()  # where the counters of k + 1 workers begin
 
 
 class Start(NamedTuple):
@@ -22,11 +26,11 @@ class SharedEpochs:
     """Counts each worker's passes, in memory that outlives it and reaches it while it persists."""
 
     def __init__(self) -> None:
-        def zeros(*shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=torch.int64, device="cpu").share_memory_()
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+            return torch.zeros(shape, dtype=dtype, device="cpu").share_memory_()
 
-        self._start = zeros(3)
-        self._passes = zeros(_RANKS, _WORKERS, _WORKERS)  # by rank, number of workers and worker
+        self._start = zeros(3, dtype=torch.int64)
+        self._passes = zeros(_RANKS, int(_TEAMS[-1]))
         self._passes_before = zeros(_RANKS, _WORKERS)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -35,20 +39,26 @@ class SharedEpochs:
     @property
     def moved(self) -> bool:
         """Whether workers have begun a pass since the last `restart`."""
-        return bool((self._passes.numpy().max(2) > self._passes_before.numpy()).any())
+        return bool((self._most_passes() > self._passes_before.numpy()).any())
 
     def restart(self, position: Position, chosen: bool) -> None:
         """Make the next pass begin at a position."""
         self._start.numpy()[:] = position.epoch, bool(position.legs), chosen
         # The most, since a slow worker may have yet to count a pass that was broken off.
-        self._passes_before.numpy()[:] = self._passes.numpy().max(2)
+        self._passes_before.numpy()[:] = self._most_passes()
 
     def take(self, rank: int, worker: int, workers: int) -> Start:
         """Count a worker's pass."""
         epoch, is_within, chosen = self._start.tolist()
-        team = rank % _RANKS, workers % _WORKERS
-        counts = self._passes.numpy()[team]  # torch would refuse, if made in inference mode
-        counts[worker % _WORKERS] += 1
-        number = int(counts[worker % _WORKERS])
-        earlier = max(number - int(self._passes_before.numpy()[team]) - 1, 0)
+        if workers > _WORKERS:
+            raise InputError(f"QuantumDataset takes num_workers up to {_WORKERS}, not {workers}.")
+        rank, place = rank % _RANKS, _TEAMS[workers - 1] + worker
+        counts = self._passes.numpy()[rank]  # torch would refuse, if made in inference mode
+        counts[place] += 1
+        number = int(counts[place])
+        earlier = max(number - int(self._passes_before.numpy()[rank, workers - 1]) - 1, 0)
         return Start(number, epoch + earlier, bool(is_within), epoch if chosen else None)
+
+    def _most_passes(self) -> np.ndarray:
+        """By rank and number of workers."""
+        return np.maximum.reduceat(self._passes.numpy(), _TEAMS[:-1], axis=1)

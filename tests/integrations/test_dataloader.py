@@ -16,6 +16,7 @@ from sklearn.preprocessing import FunctionTransformer, MinMaxScaler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 from qloader import QuantumCollator, QuantumDataLoader, QuantumDataset
+from qloader.integrations.epochs import SharedEpochs
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
@@ -280,6 +281,15 @@ def test_a_stream_gives_each_row_once_whether_or_not_it_shards_itself(make):
     next(iter(loader))
     for _ in range(2):
         assert_delivered(loader, 50)
+
+
+def test_many_workers_agree_on_the_epoch():
+    epochs = SharedEpochs()
+    for epoch in range(2):
+        for rank, workers in (0, 1), (0, 2), (0, 34), (8, 34), (8, 128):
+            assert {epochs.take(rank, k, workers).epoch for k in range(workers)} == {epoch}
+    with pytest.raises(ValueError, match="up to 128"):
+        epochs.take(0, 0, 129)
 
 
 def test_set_epoch_reaches_a_stream_in_a_persistent_worker():
