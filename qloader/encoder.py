@@ -11,6 +11,7 @@ from qloader.encoding.devices import empty_rows, resolve_device
 from qloader.encoding.operators import through_operator
 from qloader.encoding.plan import AnyMethod, Encoding
 from qloader.encoding.rows import as_rows, as_tensor
+from qloader.presets.arguments import Preset
 
 _checked = lru_cache(maxsize=256, typed=True)(Encoding)  # checking takes a fifth of a small call
 
@@ -91,6 +92,10 @@ class QuantumEncoder(nn.Module):
         encoding = Encoding(method, num_qubits, dtype, device, engine, bit_order, validate)
         self.settings = {field.name: getattr(encoding, field.name) for field in fields(encoding)}
         self.method = self.settings.pop("method")  # a module trains with this one
+        if isinstance(method, Preset):  # and so do a preset's weights
+            for name, value in vars(method).items():
+                if isinstance(value, nn.Parameter):
+                    self.register_parameter(name, value)
 
     def forward(self, x: Any) -> Tensor:
         return encode(x, self.method, **self.settings)

@@ -49,9 +49,9 @@ def circuit_states(
             f"The method's circuit has {circuit.num_qubits} qubits, but num_qubits is "
             f"{num_qubits}. Leave num_qubits out."
         )
-    circuit = copy(circuit)
     for name, value in (settings | {"device": device}).items():
-        setattr(circuit, name, value)
+        if getattr(circuit, name) != value:
+            setattr(circuit := copy(circuit), name, value)
     return circuit.state()
 
 

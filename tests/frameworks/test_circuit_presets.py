@@ -11,7 +11,7 @@ import torch
 from qiskit.circuit.library import pauli_feature_map
 from qiskit.quantum_info import Statevector
 
-from qloader import QloaderError, QuantumDataLoader, encode, presets
+from qloader import QloaderError, QuantumDataLoader, QuantumEncoder, encode, presets
 from qloader.encoding.plan import Encoding
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -114,6 +114,12 @@ def test_qaoa_embedding(width, n, field, device):
     torch.testing.assert_close(
         *([r, *torch.autograd.grad(r.imag.sum(), (x, weights))] for r in results)
     )
+
+
+def test_qaoa_weights_are_an_encoders_parameters():
+    weights = torch.nn.Parameter(numbers(1, 6))
+    [found] = QuantumEncoder(method := presets.QAOAEmbedding(weights=weights)).parameters()
+    assert found is weights is method.weights
 
 
 def test_qaoa_weights_train_through_the_loader():
