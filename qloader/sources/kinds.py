@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from io import IOBase
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from qloader.columns.batches import FRAMES, SERIES
 from qloader.errors import InputError
@@ -81,6 +81,11 @@ def _refuse_lookalikes(source: Any) -> None:
         splits = list(map(str, source))
         raise InputError(
             f"The source holds the splits {splits}. Pass one, as in source[{[*splits, ''][0]!r}]."
+        )
+    if isinstance(source, Subset) and not hasattr(source.dataset, "__getitem__"):
+        raise InputError(
+            f"A Subset cannot take rows of a {type(source.dataset).__name__}. Use the split or "
+            "select of qloader.Data."
         )
     if isinstance(source, bytes | IOBase):
         raise InputError("The source is an open file or its bytes. Pass its path or URL.")

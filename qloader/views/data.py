@@ -1,6 +1,6 @@
 """`Data` and `mix`: views that choose rows, and copy none."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain as chained
@@ -248,7 +248,8 @@ def mix(parts: Iterable[Any], weights: Iterable[float] | None = None) -> Data:
     >>> labels.tolist()
     [1, 1, 1, 0, 0, 0]
     """
-    if isinstance(parts, str | Data) or not (views := list(map(Data, parts))):
+    is_one_table = isinstance(parts, str | Source | Mapping) or hasattr(parts, "shape")
+    if is_one_table or not (views := list(map(Data, parts))):
         raise InputError("mix takes a list of one or more tables.")
     rows = [view._rows_for("mix") for view in views]
     for view in views[1:]:

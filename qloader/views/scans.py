@@ -134,7 +134,10 @@ def _distinct_labels(column: Any, name: Hashable) -> tuple[list[Hashable], np.nd
     if isinstance(values, pa.DictionaryArray):
         values = pa.array(values.to_pylist())
     if len(missing := np.flatnonzero(values.is_null(nan_is_null=True))):
-        problem = "the class is null. Leave such rows out with filter(pc.field(...).is_valid())."
+        problem = (
+            "the class is null or NaN. Leave such rows out with "
+            f"filter(~pc.field({name!r}).is_null(nan_is_null=True))."
+        )
         raise RowError(int(missing[0]), problem, column=name)
     if pa.types.is_nested(values.type):
         return list(map(repr, values.to_pylist())), np.arange(len(values))

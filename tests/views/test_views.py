@@ -246,6 +246,9 @@ def test_on_a_stream_only_filter_works(make):
         (lambda data: mix([data, data], [1]), "each of the 2 parts"),
         (lambda data: mix([data, data.select([])], [1, 1]), "Part 1 .* no rows"),
         (lambda data: mix([]), "one or more"),
+        (lambda data: mix(np.ones((3, 2))), "one or more"),
+        (lambda data: mix(COLUMNS), "one or more"),
+        (lambda data: rows_of(Subset(data, [1])), "split or select of qloader.Data"),
         (lambda data: Data({"y": [1, None]}).balance("y"), "row 1, column 'y': the class is null"),
         (lambda data: Data(COLUMNS, header=True), "not a path"),
     ],
@@ -253,6 +256,15 @@ def test_on_a_stream_only_filter_works(make):
 def test_mistakes_say_what_to_do(action, message):
     with pytest.raises(QloaderError, match=message):
         action(Data(COLUMNS))
+
+
+@pytest.mark.parametrize("labels", [np.array([0, np.nan, 1]), pa.array([0, None, 1])])
+def test_the_advice_for_a_missing_class_works(labels):
+    data = Data({"label": labels})
+    with pytest.raises(QloaderError, match="row 1, column 'label'") as caught:
+        data.balance("label")
+    assert "filter(~pc.field('label').is_null(nan_is_null=True))" in str(caught.value)
+    assert len(data.filter(~pc.field("label").is_null(nan_is_null=True)).balance("label")) == 2
 
 
 def test_a_checkpoint_knows_its_view(sources):
