@@ -68,7 +68,8 @@ class Numbers:
         if isinstance(array, Tensor):
             return array if self.fill is None else _fill_tensor(array, self.fill, self.dtype)
         array = self._cast(array)
-        if self.fill is not None and array.dtype.kind in "fc" and _has_nan(array):
+        # A minimum is NaN if any value is, and costs no mask.
+        if self.fill is not None and array.dtype.kind in "fc" and np.isnan(array.min(initial=0)):
             return np.where(np.isnan(array), self.fill, array)
         return array
 
@@ -209,12 +210,6 @@ class Objects:
         if values.ndim == 1 and values.dtype.kind in "OSTU":
             return values.astype(object, copy=False)
         return as_objects(values)
-
-
-def _has_nan(array: np.ndarray) -> bool:
-    return bool(
-        np.isnan(array.min(initial=0))
-    )  # a minimum is NaN if any value is, and costs no mask
 
 
 def _plain(values: pa.Array) -> pa.Array:

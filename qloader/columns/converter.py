@@ -329,9 +329,7 @@ def _join(parts: list[Column]) -> Column:
         return np.concatenate(parts, axis=1)
     tensors = [part if isinstance(part, Tensor) else torch.tensor(part.copy()) for part in parts]
     dtype = None
-    if (
-        len({tensor.dtype for tensor in tensors}) > 1
-    ):  # torch would join int64 and float32 as float32
+    if len({tensor.dtype for tensor in tensors}) > 1:  # torch joins int64 and float32 as float32
         dtype = torch.complex128 if any(map(Tensor.is_complex, tensors)) else torch.float64
     return torch.cat([tensor.to(device, dtype) for tensor in tensors], dim=1)
 

@@ -33,9 +33,7 @@ def failing_rows(convert: Callable[[Any], object], batch: Any) -> np.ndarray:
             middle = (row + 1 + stop) // 2  # or each bad row would cost a pass over all the rest
             parts = (start, row), (row + 1, middle), (middle, stop)
             pending += [(low, high) for low, high in parts if low < high]
-    if len(misshapen) > max(
-        len(failing) // 2, _MOST_MISSHAPEN
-    ):  # the first rows may be the odd ones
+    if len(misshapen) > max(len(failing) // 2, _MOST_MISSHAPEN):  # the first rows may be odd
         raise min(misshapen, key=lambda error: error.row)
     return failing
 

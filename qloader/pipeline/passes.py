@@ -40,9 +40,7 @@ class Pass:
         self._buffer_rows = settings.buffer_rows(source.converter.row_bytes)
         fresh = Recipe(settings.shuffle, settings.seed, self.batching.world_size, self._buffer_rows)
         self.recipe = start.recipe or fresh
-        self.count = (
-            epoch_batches(source, self.batching) if not self.earlier else self._count_left()
-        )
+        self.count = self._count_left() if self.earlier else epoch_batches(source, self.batching)
 
     @property
     def deals_anew(self) -> bool:
@@ -86,16 +84,12 @@ class Pass:
         source, ranks = self.source, self.batching.world_size
         if ranks == 1 or (self.rank, ranks) != process_group_ranks():
             return None
-        facts: list[object] = [
-            source.identity,
-            astuple(self.batching),
-            [leg.batches for leg in self.earlier],
-        ]
+        if isinstance(source, Stream) and source.is_batched:
+            return None
+        legs = [leg.batches for leg in self.earlier]
+        facts: list[object] = [source.identity, astuple(self.batching), legs]
         if isinstance(source, Stream):
-            facts.append(source.own_order())
-            return (
-                None if source.is_batched else Rendezvous(source.name, facts, {}, self.rank, ranks)
-            )
+            return Rendezvous(source.name, [*facts, source.own_order()], {}, self.rank, ranks)
         facts.append([self.epoch, astuple(self.recipe)] if self.deals_anew else None)
         return Rendezvous(source.name, facts, source.sample_digests, self.rank, ranks)
 

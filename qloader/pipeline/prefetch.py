@@ -138,10 +138,8 @@ class Prefetcher:
             own = zip(*(batches_of(column, sizes) for column in block.columns), strict=True)
             for index, (features, *kept) in enumerate(own):
                 self.transfer.follow()
-                rows = block[edges[index] : edges[index + 1]]
-                states, left = (
-                    maker.states(replace(rows, features=features)) if len(rows) else (None, rows)
-                )
+                rows = replace(block[edges[index] : edges[index + 1]], features=features)
+                states, left = maker.states(rows) if len(rows) else (None, rows)
                 batch = None
                 if states is not None and len(left) == len(rows):
                     [batch] = maker.form.assemble([states], ([column] for column in kept))

@@ -32,10 +32,9 @@ class Window:
     @property
     def slots(self) -> Rows:
         """For each row that is still to be handed out, its place among `rows`."""
-        slots = self._arranged[1]
-        return (at(self.order.slots(self.index), self.part) if slots is None else slots)[
-            self.skip :
-        ]
+        if (slots := self._arranged[1]) is None:
+            slots = at(self.order.slots(self.index), self.part)
+        return slots[self.skip :]
 
     @property
     def is_in_order(self) -> bool:

@@ -65,15 +65,15 @@ class Batching:
 class Settings:
     """`QuantumDataLoader` describes these. Ranks are looked up at the time of use."""
 
-    batch_size: int = 64
-    drop_last: bool = False
-    shuffle: bool | Literal["buffer"] = False
-    seed: int = 0
-    rank: int | None = None
-    world_size: int | None = None
-    buffer_bytes: int = 2**30
-    cache_dir: str | os.PathLike[str] | None = None
-    num_threads: int | None = None
+    batch_size: int
+    drop_last: bool
+    shuffle: bool | Literal["buffer"]
+    seed: int
+    rank: int | None
+    world_size: int | None
+    buffer_bytes: int
+    cache_dir: str | os.PathLike[str] | None
+    num_threads: int | None
 
     def __post_init__(self) -> None:
         least = {"batch_size": 1, "seed": 0, "buffer_bytes": 1}

@@ -84,9 +84,8 @@ class StreamReader:
         batches = 0
         for batches, block in enumerate(self._blocks(), 1):
             if batches > self._first:
-                yield Stage(
-                    self._gatherer.gather(block, np.arange(len(block)), block.numbers), [len(block)]
-                )
+                copied = self._gatherer.gather(block, np.arange(len(block)), block.numbers)
+                yield Stage(copied, [len(block)])
         return batches
 
     def _own_blocks(self, ring: Ring) -> Iterator[Block]:
@@ -120,11 +119,9 @@ class StreamReader:
             start, stop = batches.start * size, batches.stop * size
             if is_last := (end := ring.wait(stop + beyond)) < stop + beyond:
                 stop, batches = end, range(batches.start, batching.count(self._total))
-            sizes = (
-                batching.sizes(self._total, self._rank, batches)
-                if is_last
-                else [size] * len(batches)
-            )
+                sizes = batching.sizes(self._total, self._rank, batches)
+            else:
+                sizes = [size] * len(batches)
             if batches.stop > self._first:
                 slots = np.arange(stop - start)
                 if recipe.shuffle:

@@ -108,10 +108,8 @@ class ArrowSource(BuiltinSource):
             order = rows.argsort()
             return pick_rows(self.take_rows(rows[order], names), order.argsort())
         chunks = self.edges.searchsorted(rows, "right") - 1
-        places, cuts = (
-            rows - self.edges[chunks],
-            np.diff(chunks, prepend=-1, append=-1).nonzero()[0],
-        )
+        places = rows - self.edges[chunks]
+        cuts = np.diff(chunks, prepend=-1, append=-1).nonzero()[0]
         pieces = (
             pick_rows(self.chunk(chunks[start], names), places[start:stop])
             for start, stop in pairwise(cuts.tolist())

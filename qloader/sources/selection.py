@@ -20,11 +20,6 @@ class Selection:
     strata: tuple[Rows, ...] = ()  # places in `rows`
     weights: tuple[float, ...] = ()
 
-    def __post_init__(self) -> None:
-        rows = self.rows
-        if isinstance(rows, Spans) and (rows.starts[1:] < rows.stops[:-1]).any():
-            object.__setattr__(self, "rows", np.asarray(rows))
-
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -92,9 +92,7 @@ class Stream:
         digests = [digest_rows(columns_of(example)[n]) for n in converter.names if self._repeats]
         self._content = short_hash([*digests, *(str(each).encode() for each in filters)])
         self._has_rows = bool(seen)
-        if (
-            not self.restarts
-        ):  # the first pass goes on from here, as what was read may not come again
+        if not self.restarts:  # what was read may not come again, so the first pass goes on from it
             self._unfinished.append(chain(seen, rest))
         del self._head  # which may hold a DataLoader's workers
         return self

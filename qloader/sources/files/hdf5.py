@@ -24,9 +24,8 @@ class Hdf5Source(NamedArrays):
             if getattr(item, "shape", None):
                 chunk_rows = (item.chunks or [0])[0]
                 for field in item.dtype.names or [""]:
-                    name, dtype = (
-                        (f"{path}/{field}", item.dtype[field]) if field else (path, item.dtype)
-                    )
+                    name = f"{path}/{field}" if field else path
+                    dtype = item.dtype[field] if field else item.dtype
                     self._fields[name] = path, field
                     arrays[name] = Array((*item.shape, *dtype.shape), dtype.base, chunk_rows)
 

@@ -145,10 +145,8 @@ class _Folders:
     def _refuse_managed(self, folder: str, entries: Entries) -> None:
         names = set(map(posixpath.basename, entries))
         found = [(*how, folder) for marks, how in _MANAGED_FOLDERS.items() if names >= set(marks)]
-        if (
-            entries.get(metadata := posixpath.join(folder, "metadata"), {}).get("type")
-            == "directory"
-        ):
+        metadata = posixpath.join(folder, "metadata")
+        if entries.get(metadata, {}).get("type") == "directory":
             versions = [path for path in self._list(metadata) if path.endswith(".metadata.json")]
             # They are named v12.metadata.json or 00012-<uuid>.metadata.json.
             versions.sort(key=lambda path: (len(path), path))

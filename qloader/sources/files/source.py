@@ -55,13 +55,8 @@ class FileSource(BuiltinSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again, as its mappings and handles cannot be sent."""
-        return _reopened, (
-            self._columns,
-            self._file,
-            self._folders,
-            self._opener,
-            self.digest_bytes,
-        )
+        arguments = self._file, self._folders, self._opener, self.digest_bytes
+        return _reopened, (self._columns, *arguments)
 
     def for_columns(self, columns: Columns) -> BuiltinSource:
         chosen = object.__new__(FileSource)  # `copy` would open the file again
