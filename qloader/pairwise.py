@@ -104,9 +104,10 @@ class Pairs:
     def _lower(self, num_qubits: int | None) -> int:
         """The amplitudes in a row's factors."""
         encoding, width = self._encoding, self.x.shape[1]
-        method, dtype = find_method(encoding.method), encoding.dtype
+        method = find_method(encoding.method)
         self.primitive = primitive = method.lower(width, num_qubits, big_endian=False)
-        choose_engine(encoding.engine, primitive, dtype, self.device)  # a named one may refuse
+        if encoding.engine != "auto":  # it may refuse
+            choose_engine(encoding.engine, primitive, encoding.dtype, self.device)
         if isinstance(encoding.method, Method):
             encoding = replace(encoding, method=method.for_any_width())
         if isinstance(primitive, Product):  # in double precision, as its factors' errors add up
