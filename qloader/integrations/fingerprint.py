@@ -3,19 +3,15 @@
 import dis
 import pickle
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from importlib.util import find_spec, resolve_name
 from io import BytesIO
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
-
-_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-_INSTALLED.append(Path(__file__).parents[1])
 
 
 def fitted_digest(transformer: object) -> bytes:
@@ -42,10 +38,25 @@ def code_digest(*functions: object) -> str:
         sources[name] = b""
         if (path := _source_file(name)) is not None:
             sources[name] = path.read_bytes()
-            if not any(map(path.is_relative_to, _INSTALLED)):
-                package = name if path.stem == "__init__" else name.rpartition(".")[0]
+            package = name if path.stem == "__init__" else name.rpartition(".")[0]
+            if not _is_library(package, path):
                 pending.update(_source_imports(sources[name], package))
     return sha256(b"".join(sources[name] for name in sorted(sources))).hexdigest()
+
+
+def _is_library(package: str, path: Path) -> bool:
+    """Whether a module is installed. To follow its imports would take minutes."""
+    parts = package.split(".") if package else []
+    root = path.parents[min(len(parts), len(path.parents) - 1)]  # its entry in `sys.path`
+    return parts[:1] == ["qloader"] or _holds_libraries(root)
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    if folder.name in ("site-packages", "dist-packages") or folder == Path(dis.__file__).parent:
+        return True
+    # As `pip install --target` leaves it. Beside the user's script, any module may be theirs.
+    return folder != Path(sys.path[0]).absolute() and any(folder.glob("*.dist-info"))
 
 
 def _named_modules(value: object) -> set[str]:

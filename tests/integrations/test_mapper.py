@@ -340,3 +340,23 @@ def test_the_cache_key_follows_the_modules_that_a_transforms_module_imports(
     finally:
         for name in ("outer", "helper", "package", "package.inner"):
             sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "target"])
+def test_the_cache_key_stops_at_a_library_wherever_it_is_installed(folder, tmp_path, monkeypatch):
+    (library := tmp_path / folder / "library").mkdir(parents=True)
+    if folder == "target":
+        library.with_name("library-1.0.dist-info").mkdir()
+    (library / "__init__.py").write_text("def scale(x):\n    from library import inner")
+    (library / "inner.py").write_text("import deeper")
+    (library.parent / "deeper.py").write_text("FACTOR = 2")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(library.parent)])
+    try:
+        mapper = QuantumMapper("phase", transform=importlib.import_module("library").scale)
+        key = Hasher.hash(mapper)
+        (library.parent / "deeper.py").write_text("FACTOR = 3")
+        assert Hasher.hash(mapper) == key
+        (library / "__init__.py").write_text("")
+        assert Hasher.hash(mapper) != key
+    finally:
+        sys.modules.pop("library")
