@@ -45,7 +45,7 @@ def evolve(
     data_map: Callable[[list[Any]], Any] | None,
 ) -> None:
     """For each repetition's terms: H, then exp(iθ(1 - P)/2) with θ = alpha · data_map(block)."""
-    found: dict[tuple[Block, ...], tuple[Sequence[Tensor], Tensor]] = {}
+    found: dict[tuple[Block, ...], tuple[Tensor, Tensor]] = {}
     phases = []
     for repetition in terms:
         circuit.h()
@@ -54,11 +54,21 @@ def evolve(
                 continue
             if blocks not in found:
                 angles = alpha * _mapped(x, blocks, data_map or _self_product)
-                found[blocks] = angles.unbind(1), angles.sum(1)
-            for angle, block in zip(found[blocks][0], blocks, strict=True):
-                circuit.pauli_rotation(angle, " ".join(map("{}{}".format, pauli[::-1], block)))
+                found[blocks] = angles, angles.sum(1)
+            _rotate(circuit, pauli, found[blocks][0], blocks)
             phases.append(found[blocks][1])
     circuit.pauli_rotation(-sum(phases, x.new_zeros(len(x))), "I0")
+
+
+def _rotate(circuit: Circuit, pauli: str, angles: Tensor, blocks: tuple[Block, ...]) -> None:
+    """A word that has a gate of its own takes all its blocks in one call."""
+    if pauli in ("X", "Y", "Z"):
+        getattr(circuit, f"r{pauli.lower()}")(angles, [qubit for (qubit,) in blocks])
+    elif pauli in ("XX", "YY", "ZZ"):
+        getattr(circuit, f"r{pauli.lower()}")(angles, blocks)
+    else:
+        for angle, block in zip(angles.unbind(1), blocks, strict=True):
+            circuit.pauli_rotation(angle, " ".join(map("{}{}".format, pauli[::-1], block)))
 
 
 def _self_product(x: list[Any]) -> Any:
