@@ -50,7 +50,7 @@ class BatchMaker:
         """Raise for a bad row, or leave it out. A function's output is checked in `states`."""
         block, columns = stage.block, self.columns
         if not columns.skips:
-            if self.encoding.validate and not self.runs_user_code:
+            if self.encoding.validate and columns.function is None:
                 with self._blaming(block), label("qloader.check"):
                     self.encoding.check(as_tensor(block.features))
             return stage

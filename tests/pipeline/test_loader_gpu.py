@@ -7,7 +7,7 @@ import pytest
 import torch
 from fake_sources import angle_states, features_of
 
-from qloader import QuantumDataLoader
+from qloader import Circuit, QuantumDataLoader
 
 pytestmark = pytest.mark.gpu
 
@@ -224,3 +224,15 @@ def test_a_stage_across_two_windows_of_gpu_columns_is_whole_behind_a_busy_defaul
                 stall(2)
             readings.append(read(batch))
     check(readings, 5000, 4)
+
+
+def test_a_circuits_batches_do_not_wait_for_the_gpu():
+    x = features_of(range(640), 5)
+    loader = QuantumDataLoader(x, lambda rows: Circuit(5).ry(2 * rows))
+    list(loader)
+    batches = iter(loader)
+    states = [next(batches)]
+    stall(2000)
+    states += [next(batches) for _ in range(8)]
+    assert not torch.cuda.current_stream().query()
+    assert np.abs(torch.cat([*states, *batches]).cpu().numpy() - angle_states(x)).max() < 2e-6

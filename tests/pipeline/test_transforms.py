@@ -218,3 +218,16 @@ def test_a_checkpoint_knows_a_transformer_as_it_was_last_fitted():
     resumed = QuantumDataLoader(x, "angle", transform=pca)
     resumed.load_state_dict(loader.state_dict())
     assert torch.equal(next(iter(resumed)), next(batches))
+
+
+def test_a_circuit_never_sees_a_bad_row():
+    x = np.ones((300, 2))
+    x[207, 1] = np.nan
+
+    def method(rows):
+        assert rows.isfinite().all()
+        return Circuit(2).ry(rows)
+
+    with pytest.raises(ValueError, match=r"row 207.*feature 1 is NaN"):
+        list(QuantumDataLoader(x, method))
+    assert sum(map(len, QuantumDataLoader(x, method, on_bad_row="skip"))) == 299
