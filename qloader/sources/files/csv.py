@@ -253,9 +253,8 @@ def _dialect(lines: list[str]) -> tuple[str, bool]:
     for sample, separators in (("\n".join(lines), _SEPARATORS), (lines[0], _SEPARATORS.strip(" "))):
         for separator in separators:
             with suppress(csv.Error):
-                dialect = csv.Sniffer().sniff(sample, separator)
                 if next(csv.reader(lines, delimiter=separator))[1:]:
-                    return separator, dialect.skipinitialspace
+                    return separator, csv.Sniffer().sniff(sample, separator).skipinitialspace
     return ",", False
 
 
