@@ -26,7 +26,10 @@ def qubit_list(name: str, qubits: Any, n: int) -> tuple[tuple[int, ...], bool]:
     qubits = _plain(qubits)
     try:
         alone = not hasattr(qubits, "__iter__")
-        found = tuple(map(index, [qubits] if alone else qubits))
+        given = (qubits,) if alone else tuple(qubits)
+        if bool in map(type, given):  # a mask would pass for the qubits 0 and 1
+            raise TypeError
+        found = tuple(map(index, given))
     except TypeError:
         raise InputError(f"{name}: qubits are whole numbers, not {qubits!r}.") from None
     _require_distinct(name, found, len(found), n)
@@ -92,6 +95,8 @@ def numbers(name: str, what: str, given: Any, real: bool) -> Tensor | np.ndarray
         if result.layout != torch.strided:
             raise InputError(f"{name}: {what} must be dense. Call .to_dense() first.")
         return result if result.is_floating_point() or result.is_complex() else result.double()
+    if np.ma.is_masked(given):
+        raise InputError(f"{name}: {what} must have no masked values. Call .filled() first.")
     if isinstance(result, np.ndarray) and result.dtype.kind in ("biuf" if real else "biufc"):
         return result.astype(np.float64 if real else np.complex128, copy=False)
     kind = "real numbers" if real else "numbers"

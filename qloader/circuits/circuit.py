@@ -94,6 +94,7 @@ class Circuit(Recorder):
     @bit_order.setter
     def bit_order(self, bit_order: str) -> None:
         """The start was given in the old order, and stays the same state."""
+        require_one_of("bit_order", bit_order, ("little", "big"))
         if bit_order != self._bit_order and self._start is not None:
             self._start = _marginal(self._start, list(range(self.num_qubits))[::-1])
         self._bit_order = bit_order

@@ -97,7 +97,8 @@ def _matrix_columns(matrices: Tensor) -> Tensor:
     matrices = matrices.to(torch.promote_types(matrices.dtype, torch.complex64))
     if matrices.shape[-1] == 2:
         matrices = pad(matrices, (0, 2, 0, 2)) + pad(matrices, (2, 0, 2, 0))
-    return torch.view_as_real(matrices.resolve_conj()).flatten(-4)
+    # Not `view_as_real`, whose backward pass fails on a gradient that starts at an odd column.
+    return torch.stack([matrices.real, matrices.imag], -1).flatten(-4)
 
 
 @lru_cache(maxsize=256)  # so that a step, after its first run, copies nothing from the host

@@ -164,6 +164,17 @@ def test_a_circuit_that_has_run_follows_its_matrices(qubits, dtype):
     assert circuit.expectations("Z0").item() == -1
 
 
+@pytest.mark.parametrize("qubits", [[0], [0, 1]])
+def test_a_matrix_trains_after_an_odd_number_of_angles(qubits):
+    def results(angle, free):
+        circuit = Circuit(2, dtype=torch.complex128).rx(angle, 0)
+        return circuit.unitary(torch.matrix_exp(free - free.mH), qubits).expectations("Z")
+
+    angle, free = torch.tensor(0.4).double(), random_states(2 ** len(qubits), len(qubits))
+    given = angle.requires_grad_(), free.requires_grad_()
+    assert torch.autograd.gradcheck(results, given, fast_mode=True)
+
+
 def test_a_circuit_that_has_run_follows_its_trained_weights():
     weight = torch.tensor(0.0, requires_grad=True)
     circuit = Circuit(1).ry(weight)
@@ -255,6 +266,9 @@ def test_the_backward_pass_keeps_one_batch_of_states():
         (lambda c: c.rx(1, [0, -1]), "rx: there is no qubit -1"),
         (lambda c: c.x([1, 1]), "x: qubit 1 is given twice"),
         (lambda c: c.x(1.0), "x: qubits are whole numbers"),
+        (lambda c: c.x(torch.tensor([True, False])), "x: qubits are whole numbers"),
+        (lambda c: c.p(np.ma.masked_equal([1, 2, 3], 2)), "p: angles must have no masked"),
+        (lambda c: setattr(c, "bit_order", "Big"), "bit_order is one of"),
         (lambda c: c.cx([(0, 1), (2, 2)]), "cx: qubit 2 is given twice"),
         (lambda c: c.cz([0, 1, 2]), "cz takes a pair"),
         (lambda c: c.swap(0), "swap takes a pair"),
