@@ -130,6 +130,7 @@ def test_operation(name, device):
             qml.math.exp(1j * x[0] * qml.math.convert_like(np.arange(128), x)), range(7)
         ),
         lambda x: qml.ControlledQubitUnitary(qml.CRY(x[0], [0, 1]).matrix(), range(7)),
+        lambda x: qml.evolve(0.5 * qml.prod(*map(qml.Y, range(7))), x[0]),
         lambda x: qml.pow(qml.RX(x[0], 1), 0.3),
         lambda x: qml.QubitUnitary(csr_matrix(qml.CRY(0.3, [0, 1]).matrix()), [4, 2]),
         lambda x: qml.ApproxTimeEvolution(qml.X(0) @ qml.Z(3) + 0.5 * qml.Y(3), x[0], 2),
@@ -148,6 +149,42 @@ def test_wide_and_unusual_operations(operation):
     ends = [ours(x + step)[5].real for step in (1e-6, -1e-6)]
     (grad,) = torch.autograd.grad(ours(x.requires_grad_())[5].real, x)
     np.testing.assert_allclose(grad.sum(), (ends[0] - ends[1]) / 2e-6, atol=1e-7)
+
+
+def hamiltonian(coefficients=(0.3, -0.7)):
+    return qml.dot(coefficients, [qml.X(0) @ qml.Y(1), qml.Z(1)])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: qml.H(0) @ qml.RZ(x[0] / 1000, 0),
+        lambda x: qml.ctrl(qml.CNOT([0, 1]) @ qml.RZ(x[0], 1), 2),
+        lambda x: qml.SelectPauliRot(x, [0, 1], 2, "Y"),
+        lambda x: qml.evolve(hamiltonian(), x[0]),
+        lambda x: qml.ctrl(qml.evolve(hamiltonian(), x[0]), 2),
+        lambda x: qml.evolve(0.5 * qml.I(0), x[0]),
+        lambda x: qml.TrotterProduct(hamiltonian(x[1:3]), x[0], 2),
+        lambda x: qml.AngleEmbedding([x[0], x[2]], [2, 1]),
+    ],
+)
+def test_products_evolutions_and_lists_train(operation):
+    """`default.qubit`'s own gradients are wrong for some of these, so its slope is the judge."""
+
+    def function(x):
+        scramble()
+        operation(x)
+        return qml.state()
+
+    ours, theirs = both(function)
+    x, direction = angles(4), angles(4, seed=1).numpy()
+    ends = [theirs(x.numpy() + step * direction)[5].real for step in (1e-6, -1e-6)]
+    by_autograd = qml.grad(lambda x: pnp.real(ours(x)[5]))(pnp.array(x.numpy()))
+    np.testing.assert_allclose(ours(x), theirs(x.numpy()), atol=1e-9)
+    slopes = [by_autograd @ direction]
+    if not isinstance(operation(x), qml.AngleEmbedding):  # which takes no list of torch's weights
+        slopes += [torch.autograd.grad(ours(x.requires_grad_())[5].real, x)[0].numpy() @ direction]
+    np.testing.assert_allclose(slopes, (ends[0] - ends[1]) / 2e-6, atol=1e-7)
 
 
 HERMITIAN = (lambda a: a + a.conj().T)(unitary(torch.tensor(0.3)).numpy())
@@ -225,6 +262,17 @@ def test_mid_circuit_measurements_are_deferred():
         return qml.probs([0, 1]), qml.expval(outcome), qml.probs(op=outcome)
 
     assert_agree(function, angles(2), wires=None)
+
+
+@pytest.mark.parametrize("wires", [None, ["b", "a"], ["b", 0, "a"]])
+def test_a_reset_needs_no_spare_wire_and_shows_none(wires):
+    def function():
+        qml.X("a")
+        qml.cond(qml.measure("a", reset=True), qml.X)("b")
+        return qml.counts()
+
+    ours, theirs = (qml.set_shots(qnode, 3)() for qnode in both(function, wires))
+    assert ours == theirs
 
 
 def model(x, weights):
@@ -372,6 +420,7 @@ def test_a_batch_is_one_run_with_its_templates_whole():
         (lambda: qml.QubitUnitary(np.ones((2, 2)), 1), r"QubitUnitary on wires \[1\].*not unitary"),
         (lambda: qml.Projector([1], 0), "Projector"),
         (lambda: qml.RX(torch.tensor(1j), 0), "RX.*imaginary"),
+        (lambda: qml.exp(qml.X(0), 0.5), "not unitary"),
         (lambda: qml.RY(np.ones((2, 2)), 0), "RY.*shape"),
         (lambda: qml.THadamard(0), "THadamard"),
     ],

@@ -15,6 +15,7 @@ from pennylane.devices.modifiers import simulator_tracking, single_tape_support
 from pennylane.math import Interface
 from pennylane.measurements import ClassicalShadowMP, SampleMeasurement, ShadowExpvalMP
 from pennylane.tape import QuantumScript
+from pennylane.wires import Wires
 from torch import Tensor
 
 from qloader.circuits import Circuit
@@ -89,12 +90,7 @@ class QubitDevice(Device):
         self, execution_config: ExecutionConfig | None = None
     ) -> qml.CompilePipeline:
         program = qml.CompilePipeline()
-        program.add_transform(qml.defer_measurements, allow_postselect=False)
-        program.add_transform(preprocess.decompose, device_wires=self.wires, **DECOMPOSITION)
-        program.add_transform(
-            preprocess.device_resolve_dynamic_wires, wires=self.wires, allow_resets=False
-        )
-        program.add_transform(preprocess.validate_device_wires, self.wires, name=NAME)
+        program.add_transform(_as_gates, wires=self.wires)
         program.add_transform(
             preprocess.validate_measurements,
             sample_measurements=lambda each: isinstance(each, (SampleMeasurement, *_SHADOWS)),
@@ -139,7 +135,7 @@ class QubitDevice(Device):
         if tensors or interface == Interface.TORCH:
             home = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
             return [each if each.device == home else each.to(home) for each in self._exact(tape)]
-        if traced := {k: each for k, each in enumerate(parameters) if isbox(each)}:
+        if traced := {k: each for k, each in enumerate(map(_joined, parameters)) if isbox(each)}:
             arrays = autograd.builtins.tuple(list(traced.values()))
             return on_arrays(partial(self._exact_at, tape, list(traced)), arrays)
         if traced := {
@@ -166,25 +162,57 @@ class QubitDevice(Device):
 
     def _translate(self, tape: QuantumScript) -> tuple[Circuit, dict[Hashable, int], bool]:
         """The circuit, each wire's qubit, and whether results have an axis of rows."""
-        qubit_of = {wire: k for k, wire in enumerate(self._wire_order(tape) or [0])}
+        qubit_of = {wire: k for k, wire in enumerate(_wire_order(tape, self.wires) or [0])}
         circuit = circuit_of(tape.operations, qubit_of, self._settings)
         return circuit, qubit_of, circuit.rows != 1 or tape.batch_size is not None
 
-    def _wire_order(self, tape: QuantumScript) -> Sequence[Hashable]:
-        """The wires in use. With none on the device, their order is that of `default.qubit`."""
-        used = tape.wires.toset()
-        if self.wires:
-            return [wire for wire in self.wires.labels if wire in used]
-        if used == set(range(len(used))):
-            acted_on = tape.op_wires.toset()
-            if acted_on == set(range(len(acted_on))):
-                return range(len(used))
-        return tape.wires.labels
+
+def _wire_order(tape: QuantumScript, wires: Wires | None) -> Sequence[Hashable]:
+    """The wires in use. With none on the device, their order is that of `default.qubit`."""
+    used = tape.wires.toset()
+    if wires:
+        return [wire for wire in (wires + tape.wires).labels if wire in used]
+    if used == set(range(len(used))):
+        acted_on = tape.op_wires.toset()
+        if acted_on == set(range(len(acted_on))):
+            return range(len(used))
+    return tape.wires.labels
+
+
+def _joined(parameter: Any) -> Any:
+    """PennyLane keeps a list of autograd's numbers as an array of objects, which hides them."""
+    is_list = isinstance(parameter, np.ndarray) and parameter.dtype == object
+    return autograd.numpy.array(parameter.tolist()) if is_list else parameter
+
+
+@qml.ops.functions.bind_new_parameters.register
+def _(op: qml.ops.Evolution, parameters: Sequence[Any]) -> Any:
+    """Its one parameter is the time. PennyLane's own rule expects the Hamiltonian's too."""
+    return qml.ops.Evolution(op.base, *parameters)
 
 
 def _shapes_and_types(tape: QuantumScript) -> list[tuple[tuple[int, ...], type]]:
     rows = () if tape.batch_size is None else (tape.batch_size,)
     return [((*rows, *m.shape(None, tape.num_wires)), m.numeric_type) for m in tape.measurements]
+
+
+@qml.transform
+def _as_gates(tape: QuantumScript, wires: Wires | None) -> Any:
+    """Leave only what `circuit_of` takes. A deferred measurement may add a wire to the device's."""
+    if any(isinstance(op, qml.ops.MidMeasure) for op in tape.operations):
+        tape = _placed(tape, wires)
+        tape = tape if wires else _placed(tape, Wires(_wire_order(tape, None)))
+        (tape,), _ = qml.defer_measurements(tape, allow_postselect=False)
+        wires = wires and wires + tape.wires
+    (tape,), _ = preprocess.decompose(tape, device_wires=wires, **DECOMPOSITION)
+    return (_placed(tape, wires),), preprocess.null_postprocessing
+
+
+def _placed(tape: QuantumScript, wires: Wires | None) -> QuantumScript:
+    """Find wires for what is allocated, and give all of them to a measurement that names none."""
+    (tape,), _ = preprocess.device_resolve_dynamic_wires(tape, wires, allow_resets=False)
+    (tape,), _ = preprocess.validate_device_wires(tape, wires, name=NAME)
+    return tape
 
 
 @qml.transform

@@ -114,6 +114,28 @@ def _is_layered(op: Operator) -> bool:
     return ndim is None or qml.math.ndim(op.data[0]) == ndim
 
 
+def _holds_product(op: Operator) -> bool:
+    """In torch, a product's matrix is wrong: each factor gets the first one's type, even int."""
+    if isinstance(op, qml.ops.SymbolicOp):
+        return _holds_product(op.base)
+    return isinstance(op, qml.ops.Prod) and bool(op.data) and op.pauli_rep is None
+
+
+def _is_pauli_rotation(op: Operator) -> bool:
+    return isinstance(op, qml.ops.Exp) and len(op.base.pauli_rep or ()) == 1
+
+
+def _decomposed(op: Operator) -> Sequence[Operator]:
+    """PennyLane's own decomposition of an exponential fails in torch."""
+    if not _is_pauli_rotation(op):
+        return op.decomposition()
+    ((word, weight),) = op.base.pauli_rep.items()
+    letters = "".join(word.get(wire, "I") for wire in op.wires)
+    time = op.param if isinstance(op, qml.ops.Evolution) else 1j * op.coeff
+    with qml.QueuingManager.stop_recording():
+        return [qml.PauliRot(2 * time * weight, letters, op.wires)]
+
+
 def _is_accepted(op: Operator) -> bool:
     kind = type(op)
     if kind in GATES or kind in COMPOSITES:
@@ -123,6 +145,8 @@ def _is_accepted(op: Operator) -> bool:
     if isinstance(op, qml.ops.Adjoint) and op.data and type(op.base) in GATES | COMPOSITES:
         return False  # it is the same gate, with other angles
     if not (op.has_matrix or op.has_sparse_matrix):
+        return False
+    if _is_pauli_rotation(op) or (_holds_product(op) and op.has_decomposition):
         return False
     # The decomposition of a given matrix loses its gradient, and so does a matrix's power.
     is_given = any(qml.math.ndim(part) > 1 for part in op.data)
@@ -135,6 +159,7 @@ _TARGETS = GateSet({kind.__name__ for kind in GATES | COMPOSITES})
 # The arguments of `decompose` that leave only what `circuit_of` takes.
 DECOMPOSITION = {
     "stopping_condition": _is_accepted,
+    "decomposer": _decomposed,
     "target_gates": _TARGETS,
     "name": NAME,
     "error": UnsupportedError,
@@ -186,7 +211,7 @@ def _real(angles: Any) -> Any:
     """`TorchLayer` gives its weights the type of its input, which is complex for states."""
     if not (angles.is_complex() if isinstance(angles, Tensor) else np.iscomplexobj(angles)):
         return angles
-    if angles.imag.any():
+    if qml.math.any(angles.imag):
         raise InputError("an angle has an imaginary part, so the gate is not unitary.")
     return angles.real
 

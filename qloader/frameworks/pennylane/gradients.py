@@ -17,7 +17,7 @@ Function = Callable[..., Sequence[Tensor]]
 def on_arrays(function: Function, arrays: Sequence[Any]) -> tuple[np.ndarray, ...]:
     """Call a function of tensors. Autograd can differentiate this to any order."""
     results = function(*(torch.from_numpy(np.array(array)) for array in arrays))
-    return tuple(result.numpy(force=True) for result in results)
+    return tuple(result.numpy(force=True)[()] for result in results)
 
 
 def vjp(function: Function, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
