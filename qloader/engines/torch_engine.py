@@ -9,7 +9,7 @@ from torch import Tensor
 from qloader.engines import torch_gradients
 from qloader.engines.base import Engine, Job, Writer
 from qloader.engines.simulator import Simulator
-from qloader.engines.torch_steps import TorchSimulator
+from qloader.engines.torch_steps import TorchSimulator, exact_dtype
 from qloader.primitives import Given, Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.checks import are_angles, bad_rows
 from qloader.primitives.norms import as_parts, squared_norms
@@ -52,7 +52,7 @@ class TorchEngine(Engine):
         return torch_gradients.product(primitive, x, grad)
 
     def hadamard(self, states: Tensor) -> Tensor:
-        return _hadamard(states.to(_exact_dtype(states))).to(states.dtype)
+        return _hadamard(states.to(exact_dtype(states))).to(states.dtype)
 
 
 def _in_chunks(write: Writer, rows: int, x: Tensor, states: Tensor, validate: bool) -> bool:
@@ -102,7 +102,7 @@ def _product(primitive: Product, x: Tensor, states: Tensor, validate: bool) -> b
 
 
 def _quadratic(primitive: QuadraticPhase, x: Tensor, states: Tensor, validate: bool) -> bool:
-    dtype = _exact_dtype(states)
+    dtype = exact_dtype(states)
     direct = dtype == states.dtype and not primitive.hadamard_layers
     result = _phased(primitive, x, states if direct else torch.empty_like(states, dtype=dtype))
     if primitive.repeats > 1:
@@ -163,9 +163,3 @@ def _hadamard_factors(n: int, dtype: torch.dtype, device: torch.device) -> list[
     first, *others = (reduce(torch.kron, [gate] * bits) for bits in sizes)
     first = torch.kron(first, torch.eye(2, dtype=dtype, device="cpu")) * 2 ** (-n / 2)
     return [matrix.to(device) for matrix in (first, *others)]
-
-
-def _exact_dtype(states: Tensor) -> torch.dtype:
-    """The states' own type, unless a global setting has cheapened float32 matrix products."""
-    backend = torch.backends.mkldnn if states.is_cpu else torch.backends.cuda
-    return states.dtype if backend.matmul.fp32_precision in ("none", "ieee") else torch.complex128

@@ -79,14 +79,14 @@ def read(readout: Readout, states: Tensor) -> Tensor:
 
 def apply(matrix: Tensor, bits: Sequence[int], states: Tensor) -> Tensor:
     """Multiply some bits by a matrix, or one for each row. `bits[0]` is its index's lowest."""
-    return _merge(matrix.to(_exact(states)) @ _split(states, bits), bits, states)
+    return _merge(matrix.to(exact_dtype(states)) @ _split(states, bits), bits, states)
 
 
 def undo(
     matrix: Tensor, bits: Sequence[int], states: Tensor, adjoint: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The states and their gradient from before `apply`, and the gradient for the matrix."""
-    inverse, after = matrix.mH.to(_exact(states)), _split(adjoint, bits)
+    inverse, after = matrix.mH.to(exact_dtype(states)), _split(adjoint, bits)
     before = inverse @ _split(states, bits)
     matrix_grad = (after @ before.mH).sum_to_size(matrix.shape).to(matrix.dtype)
     return _merge(before, bits, states), _merge(inverse @ after, bits, states), matrix_grad
@@ -141,7 +141,7 @@ def _split(states: Tensor, bits: Sequence[int]) -> Tensor:
     """Each state as a matrix, whose rows are indexed by the bits."""
     shape, order = _axes(states, bits)
     matrices = len(states), 1 << len(bits), states.shape[1] >> len(bits)
-    return states.reshape(shape).permute(order).reshape(matrices).to(_exact(states))
+    return states.reshape(shape).permute(order).reshape(matrices).to(exact_dtype(states))
 
 
 def _merge(matrices: Tensor, bits: Sequence[int], like: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def _merge(matrices: Tensor, bits: Sequence[int], like: Tensor) -> Tensor:
     return moved.movedim(tuple(range(len(order))), order).reshape(like.shape).to(like.dtype)
 
 
-def _exact(states: Tensor) -> torch.dtype:
+def exact_dtype(states: Tensor) -> torch.dtype:
     """The states' own type, unless a global setting has cheapened float32 matrix products."""
     backend = torch.backends.mkldnn if states.is_cpu else torch.backends.cuda
     return states.dtype if backend.matmul.fp32_precision in ("none", "ieee") else torch.complex128
