@@ -25,9 +25,8 @@ STEPS = 5
 
 def start_angles(n):
     """The same random state of each qubit, on every call."""
-    return (
-        2 * pi * torch.rand(2, n, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    )
+    generator = torch.Generator().manual_seed(0)
+    return 2 * pi * torch.rand(2, n, dtype=torch.float64, generator=generator)
 
 
 def heisenberg(x):

@@ -15,11 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 from sklearn.svm import SVC
 
-from qloader import fidelity_kernel, presets
-
-
-def kernel(x, y):
-    return fidelity_kernel(x, y, method=presets.ZZFeatureMap()).numpy()
+from qloader import QuantumKernel, presets
 
 
 def main():
@@ -28,6 +24,7 @@ def main():
     # The range of the angles is the kernel's bandwidth: over a wide one, all states are nearly
     # orthogonal. This map's couplings vanish at π, so the range is centred there.
     to_angles = make_pipeline(PCA(10, random_state=0), MinMaxScaler((pi - 0.4, pi + 0.4)))
+    kernel = QuantumKernel(presets.ZZFeatureMap())
     model = make_pipeline(to_angles, SVC(kernel=kernel, C=10)).fit(x, y)
     print(f"held-out accuracy: {model.score(held_x, held_y):.1%}")
 

@@ -2,8 +2,9 @@
 
     python examples/pennylane_classifier.py
 
-Each tumour's 30 measurements become the amplitudes of 5 qubits. The data is the Breast Cancer
-Wisconsin (Diagnostic) set (Wolberg, Street and Mangasarian) that scikit-learn ships.
+The model is plain PennyLane, on the device `qloader.qubit`. Each tumour's 30 measurements become
+the amplitudes of 5 qubits. The data is the Breast Cancer Wisconsin (Diagnostic) set (Wolberg,
+Street and Mangasarian) that scikit-learn ships.
 """
 
 import pennylane as qml
@@ -18,7 +19,7 @@ from qloader import QuantumDataLoader, presets
 QUBITS, LAYERS, EPOCHS = 5, 2, 4
 
 
-@qml.qnode(qml.device("default.qubit", wires=QUBITS))
+@qml.qnode(qml.device("qloader.qubit", wires=QUBITS))
 def circuit(inputs, weights):
     qml.StatePrep(inputs, wires=range(QUBITS))
     qml.StronglyEntanglingLayers(weights, wires=range(QUBITS))
@@ -44,7 +45,7 @@ def main():
     def loader(x, y, **loading):
         # A state cannot tell x from -x, so the two spare amplitudes hold a constant.
         rows = nn.functional.pad(torch.from_numpy(scaler.transform(x)), (0, 2), value=3.0)
-        # PennyLane simulates these few qubits on the CPU, so the states go there.
+        # The model stays on the CPU, so the states go there.
         return QuantumDataLoader((rows, y), presets.AmplitudeEmbedding(), device="cpu", **loading)
 
     train, model = loader(x, y, batch_size=32, shuffle=True), Classifier()
