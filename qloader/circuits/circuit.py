@@ -88,7 +88,7 @@ class Circuit(Recorder):
 
     @property
     def bit_order(self) -> str:
-        """How qubits index states and probabilities: "little" or "big"."""
+        """Whether qubits index states and probabilities in "little" or "big" order."""
         return self._bit_order
 
     @bit_order.setter

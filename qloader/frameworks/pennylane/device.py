@@ -32,7 +32,7 @@ _SHADOWS = (ClassicalShadowMP, ShadowExpvalMP)
 @simulator_tracking
 @single_tape_support
 class QubitDevice(Device):
-    """A PennyLane state vector simulator that runs `Circuit`. A broadcast batch is one run.
+    """`qml.device("qloader.qubit")`: a state vector simulator that runs a batch as one `Circuit`.
 
     Args:
         wires: A number of wires, or their labels. By default they are those that a circuit uses.
