@@ -1,5 +1,7 @@
 """Every use of GPU streams and events: for copies, for encoding, and the consumer's."""
 
+import gc
+import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -192,6 +194,10 @@ def _keep_for(stream: torch.Stream, columns: Collection[object]) -> None:
 @cache
 def _side_streams(device: torch.device) -> tuple[torch.cuda.Stream, ...]:
     """All passes share these, since torch caches freed memory for each stream separately."""
+    # Freeing a tensor that two streams share calls CUDA, which aborts a forked worker. So a worker
+    # must not collect what was garbage at its fork, such as a pass that ended in an error.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
     return tuple(torch.cuda.Stream(device) for _ in range(2))
 
 

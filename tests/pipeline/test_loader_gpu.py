@@ -1,5 +1,7 @@
 """Hazards that only a GPU has. They show when its queue lags far behind the host."""
 
+import gc
+import multiprocessing
 import threading
 
 import numpy as np
@@ -236,3 +238,14 @@ def test_a_circuits_batches_do_not_wait_for_the_gpu():
     states += [next(batches) for _ in range(8)]
     assert not torch.cuda.current_stream().query()
     assert np.abs(torch.cat([*states, *batches]).cpu().numpy() - angle_states(x)).max() < 2e-6
+
+
+def test_a_forked_worker_survives_batches_that_were_garbage():
+    cycle = [next(iter(numbered(5000, 4)))]
+    cycle.append(cycle)
+    gc.collect()  # which leaves it among the oldest objects
+    del cycle
+    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
