@@ -96,7 +96,7 @@ def time_loading(case: Case, workers: int) -> Result:
 
 def time_mapping(case: Case) -> Result:
     source = datasets.Dataset.from_dict({"x": case.x, "label": case.labels})
-    mapper = QuantumMapper(**case.settings)
+    mapper = QuantumMapper(**case.settings, batched=True)
     ready = mapper({"x": case.x[:1000]})["state"].copy()
 
     def ready_made(batch: Any) -> dict[str, np.ndarray]:

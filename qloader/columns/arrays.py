@@ -47,6 +47,16 @@ def row_shape(values: Values) -> Shape | None:
     return None if inner is None else (size, *inner)
 
 
+def null_rows(values: pa.Array) -> np.ndarray:
+    """Mark the rows that are null, or have a null in their lists."""
+    values = _plain(values)
+    marks = values.is_null().to_numpy(zero_copy_only=False)
+    if is_list(values.type) and (items := null_rows(values.flatten())).any():
+        ends = np.cumsum(values.value_lengths().fill_null(0))
+        marks[np.searchsorted(ends, np.flatnonzero(items), "right")] = True
+    return marks
+
+
 @dataclass(frozen=True)
 class Numbers:
     """What every row of a numeric column is like."""
@@ -72,6 +82,11 @@ class Numbers:
         if self.fill is not None and array.dtype.kind in "fc" and np.isnan(array.min(initial=0)):
             return np.where(np.isnan(array), self.fill, array)
         return array
+
+    @property
+    def refuses_nulls(self) -> bool:
+        """A kept column of floats has NaN for them."""
+        return self.fill is None and (self.is_feature or self.dtype.kind not in "fc")
 
     def _from_array(self, values: np.ndarray | Tensor) -> np.ndarray | Tensor:
         self._check_type(values)
@@ -170,12 +185,10 @@ class Numbers:
             raise ColumnError(0, problem)
 
     def _fill_for(self, row: int | np.integer) -> np.generic:
-        if self.fill is None and not self.is_feature and self.dtype.kind in "fc":
-            return self.dtype.type(np.nan)
-        if self.fill is None:
+        if self.refuses_nulls:
             advice = "pass fill_null=0.0" if self.is_feature else "leave the column out of keep="
             raise NullError(int(row), f"a value is null. Clean the row or {advice}.")
-        return self.dtype.type(self.fill)
+        return self.dtype.type(np.nan if self.fill is None else self.fill)
 
     def _ragged(self, row: int | np.integer, found: Shape | None, expected: Shape) -> RowError:
         advice = "" if self.is_feature else ", or leave the column out of keep="

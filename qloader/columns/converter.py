@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from math import nan, prod
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from qloader.columns.arrays import Numbers, Objects
+from qloader.columns.arrays import Numbers, Objects, null_rows
 from qloader.columns.batches import columns_of, form_of, pick_rows, row_count, snapshot, take_rows
 from qloader.columns.block import Block, Column
 from qloader.columns.choice import STATE, Columns
@@ -123,7 +124,11 @@ class Converter:
         except RowError:
             if not self.columns.skips:
                 raise
-        failing = failing_rows(lambda rows: self._convert(rows, numbers), batch)
+        failing = self._refused_nulls(batch)  # all at once, where a search takes one at a time
+        if len(rest := np.flatnonzero(~failing)):
+            with renumbered(rest.item):
+                convert = partial(self._convert, numbers=numbers)
+                failing[rest] = failing_rows(convert, pick_rows(batch, rest))
         good = np.flatnonzero(~failing)
         rows = pick_rows(batch, good) if len(good) else self._first
         block = self._convert(rows, numbers).map(on_host)
@@ -226,6 +231,20 @@ class Converter:
         trial = Converter(columns, batch)
         trial.block(batch)
         return tuple(getattr(reader, "shape", None) for reader in trial.features.values())
+
+    def _refused_nulls(self, batch: Any) -> np.ndarray:
+        """Mark the rows that a null in an Arrow column spoils. A transformer may impute its own."""
+        columns, marks = self._needed(batch), np.zeros(row_count(batch), bool)
+        features = self.features if self.columns.transformer is None else {}
+        for name, reader in (*features.items(), *self.kept.items()):
+            values = as_values(columns[name])
+            if (
+                isinstance(reader, Numbers)
+                and reader.refuses_nulls
+                and isinstance(values, pa.Array)
+            ):
+                marks |= null_rows(values)
+        return marks
 
     def _convert(self, batch: Any, numbers: Rows) -> Block:
         columns = self._needed(batch)

@@ -130,3 +130,23 @@ def test_many_rows_of_another_shape_are_an_error_as_the_first_may_be_the_odd_one
     ):
         with pytest.raises(QloaderError, match=message):
             list(QuantumDataLoader(source, "angle", features="x", on_bad_row="skip"))
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.list_(pa.list_(pa.int8())), pa.large_list(pa.list_(pa.int8(), 1))], ids=str
+)
+@pytest.mark.parametrize(
+    ("settings", "kept"), [({}, [0, 5, 6]), ({"fill_null": 1}, [0, 1, 2, 3, 5, 6])]
+)
+def test_only_nulls_that_nothing_stands_in_for_are_skipped(kind, settings, kept):
+    whole = [[1], [2]]
+    x = [None, whole, None, [None, [2]], [[1], [None]], whole, whole, whole]
+    columns = {
+        "x": pa.array(x, kind),
+        "label": [0, 0, 0, 0, 0, None, 0, 0],
+        "weight": [0.0] * 6 + [None, 0.0],
+        "id": range(-1, 7),
+    }
+    table = pa.table(columns).slice(1)
+    loader = QuantumDataLoader(table, "angle", features="x", on_bad_row="skip", **settings)
+    assert flat(ids_of(loader)) == kept
