@@ -149,4 +149,4 @@ def test_only_nulls_that_nothing_stands_in_for_are_skipped(kind, settings, kept)
     }
     table = pa.table(columns).slice(1)
     loader = QuantumDataLoader(table, "angle", features="x", on_bad_row="skip", **settings)
-    assert flat(ids_of(loader)) == kept
+    assert flat(batch["id"].tolist() for batch in loader) == kept
