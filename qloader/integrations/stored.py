@@ -26,7 +26,12 @@ _TABLES = ("datasets.Dataset", "pandas.DataFrame", "polars.DataFrame")
 
 def interleaved(states: Tensor) -> np.ndarray:
     """Return `(rows, 2 · 2**n)` real numbers on the host."""
-    return states.view(states.dtype.to_real()).cpu().numpy()
+    numbers = states.view(states.dtype.to_real())
+    if numbers.is_cpu:
+        return numbers.numpy()
+    # Arrow's pool reuses its pages, where touching new ones would take longer than the copy.
+    memory = np.frombuffer(pa.allocate_buffer(numbers.nbytes), f"f{numbers.itemsize}")
+    return torch.from_numpy(memory.reshape(numbers.shape)).copy_(numbers).numpy()
 
 
 def as_arrow(rows: np.ndarray) -> pa.ChunkedArray:
