@@ -10,7 +10,7 @@ import qloader
 
 PACKAGE = Path(qloader.__file__).parent
 LAYERS = [
-    "caching",
+    *("allocation", "caching"),
     *("compat", "errors", "libraries", "memory", "profiling", "spans", "permutations"),
     "threads",
     *("primitives", "engines", "encoding", "circuits", "frameworks", "presets", "encoder"),

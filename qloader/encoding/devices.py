@@ -1,13 +1,11 @@
 """Find the device, and room on it for the states."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from qloader.allocation import HUGE_BYTES, POOLED_BYTES, host_empty
 from qloader.errors import InputError
 from qloader.memory import host_room
-
-_HUGE_BYTES = 32 << 20  # from here on, `malloc` takes fresh pages each time
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
@@ -37,13 +35,11 @@ def empty_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) 
     row_bytes = dtype.itemsize * width
     needed = rows * row_bytes
     try:
-        if needed < _HUGE_BYTES or device.type != "cpu":
+        if needed < POOLED_BYTES or device.type != "cpu":
             return torch.empty(rows, width, dtype=dtype, device=device)
         # Linux grants memory that it does not have, and kills the process once it is touched.
-        if needed <= free_bytes(device):
-            # NumPy asks for huge pages, which are several times faster to touch than torch's.
-            kind = "c" if dtype.is_complex else "i"
-            return torch.from_numpy(np.empty((rows, width), f"{kind}{dtype.itemsize}")).view(dtype)
+        if needed < HUGE_BYTES or needed <= free_bytes(device):
+            return host_empty((rows, width), dtype)
     except (torch.OutOfMemoryError, MemoryError):
         pass
     free, limit = _room(device)

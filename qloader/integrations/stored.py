@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from qloader.allocation import converted
 from qloader.columns.arrays import Numbers, row_shape
 from qloader.columns.choice import STATE
 from qloader.columns.values import Values, as_values, describe, first_present, number_type
@@ -27,11 +28,7 @@ _TABLES = ("datasets.Dataset", "pandas.DataFrame", "polars.DataFrame")
 def interleaved(states: Tensor) -> np.ndarray:
     """Return `(rows, 2 · 2**n)` real numbers on the host."""
     numbers = states.view(states.dtype.to_real())
-    if numbers.is_cpu:
-        return numbers.numpy()
-    # Arrow's pool reuses its pages, where touching new ones would take longer than the copy.
-    memory = np.frombuffer(pa.allocate_buffer(numbers.nbytes), f"f{numbers.itemsize}")
-    return torch.from_numpy(memory.reshape(numbers.shape)).copy_(numbers).numpy()
+    return (numbers if numbers.is_cpu else converted(numbers, numbers.dtype)).numpy()
 
 
 def as_arrow(rows: np.ndarray) -> pa.ChunkedArray:

@@ -5,6 +5,7 @@ from math import isfinite, isnan
 import torch
 from torch import Tensor
 
+from qloader.allocation import converted
 from qloader.errors import RowError
 from qloader.primitives import Given, Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.norms import as_parts, squared_norms
@@ -86,14 +87,20 @@ def _explain(primitive: Primitive, row: int, values: Tensor) -> RowError:
 
 def are_angles(primitive: Primitive, x: Tensor) -> bool:
     """A quick test that can be wrong only by saying no."""
-    norm = torch.linalg.vector_norm(x if x.is_floating_point() else x.float())
+    norm = torch.linalg.vector_norm(_floats(x))
     return norm.item() < largest_feature(primitive) / 2  # the half allows for its rounding
 
 
 def _have_directions(_: Primitive, x: Tensor) -> bool:
     """Whether no row is zero or not finite, by as quick a test as `are_angles`."""
-    norms = torch.linalg.vector_norm(x if x.is_floating_point() else x.float(), dim=1)
+    norms = torch.linalg.vector_norm(_floats(x), dim=1)
     return isfinite(norms.log_().mean().item())
+
+
+def _floats(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return x
+    return converted(x, torch.float32) if x.is_cpu else x.float()
 
 
 def largest_feature(primitive: Primitive) -> float:

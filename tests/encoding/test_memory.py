@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from qloader import QloaderError, encode, memory
+from qloader import QloaderError, QuantumDataLoader, encode, memory
 
 MIB = 1 << 20
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
@@ -20,6 +21,7 @@ V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 def test_the_limit_of_ulimit(limit, use, flag):
     process, limit = psutil.Process(), getattr(psutil, limit)
     before = process.rlimit(limit)
+    encode(np.ones((1, 20)), "angle")  # which loads the engine
     process.rlimit(limit, (getattr(process.memory_info(), use) + 300 * MIB, before[1]))
     try:
         with pytest.raises(QloaderError, match=f"bytes free under ulimit {flag}") as raised:
@@ -66,3 +68,23 @@ def test_a_containers_limit(files, free, under, tmp_path, monkeypatch):
     with pytest.raises(QloaderError, match=message):
         encode(np.ones((64, 20)), "angle")
     assert encode(np.ones((5, 20)), "angle").shape == (5, 2**20)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_loop_that_keeps_small_tensors_does_not_grow_by_its_states(dtype):
+    rows = np.ones((4096, 784), dtype), np.arange(4096)
+    loader = QuantumDataLoader(rows, "amplitude", shuffle=True, buffer_bytes=2**24, device="cpu")
+    process, kept, sizes = psutil.Process(), [], []
+    for _ in range(16):
+        kept += [(states[:, 0].abs(), labels) for states, labels in loader]
+        sizes.append(process.memory_info().rss)
+    assert sizes[-1] - sizes[1] < 100 * MIB  # of the 448 that its states took
+
+
+def test_states_in_pooled_memory_are_like_any_tensor():
+    x = torch.rand(64, 10, requires_grad=True)
+    states, other = encode(x, "angle"), encode(x.detach() + 1, "angle")
+    states.mul_(2).real.sum().backward()
+    assert torch.equal(other.share_memory_(), encode(x.detach() + 1, "angle"))
+    expected = torch.autograd.grad(2 * (x.cos() + x.sin()).prod(1).sum(), x)[0]
+    torch.testing.assert_close(x.grad, expected, rtol=1e-4, atol=1e-4)

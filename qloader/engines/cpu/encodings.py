@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qloader.allocation import converted
 from qloader.engines.base import Writer
 from qloader.engines.cpu import moments, normalize, product, quadratic
 from qloader.engines.cpu.arrays import doubles
@@ -48,8 +49,8 @@ def normalized_gradient(x: Tensor, grad: Tensor) -> Tensor:
 def _floats(x: Tensor) -> Tensor:
     """Contiguous float32, or float64 where that holds more."""
     if x.dtype not in _FLOATS:
-        x = x.float() if x.itemsize < 4 else x.double()
-    return x.contiguous()
+        return converted(x, torch.float32 if x.itemsize < 4 else torch.float64)
+    return x if x.is_contiguous() else converted(x, x.dtype)
 
 
 class ProductProgram:
