@@ -20,7 +20,7 @@ def host_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if (size := math.prod(shape) * dtype.itemsize) < POOLED_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # NumPy asks for huge pages, which are several times faster to touch than torch's.
-    memory = pa.allocate_buffer(size) if size < HUGE_BYTES else None
+    memory = pa.allocate_buffer(size) if size < HUGE_BYTES else np.empty(size, np.uint8)
     kind = "c" if dtype.is_complex else "i"
     return torch.from_numpy(np.ndarray(shape, f"{kind}{dtype.itemsize}", memory)).view(dtype)
 
