@@ -81,6 +81,10 @@ def test_a_version_1_checkpoint_gives_the_same_batches(kind, loading, tmp_path):
 
 @pytest.mark.parametrize("case", SAVED, ids=lambda case: case["kind"])
 def test_a_version_1_checkpoint_has_the_rows_left_that_it_had(case):
+    if case["kind"] == "stream":
+        (stream := cases.SOURCES["stream"]()).set_epoch(2)
+        if next(iter(stream))["id"] == 0:
+            pytest.skip("saved from a stream whose shards move in each epoch, as in datasets 5")
     for rank, left in enumerate(case["left"]):
         loader = cases.loader(case["kind"], rank, **case["settings"])
         loader.load_state_dict(case["state"])
