@@ -20,7 +20,7 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from measure import DEVICE, ON_GPU, Result, at_most, parser, report, seconds
+from measure import DEVICE, ON_GPU, Result, at_most, drain, parser, report, seconds
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -62,12 +62,10 @@ class Case:
         assert_states(torch.stack(ends), formula(self.x[rows], self.method, self.n))
 
     def rate(self, batches: Callable[[], Iterable[Any]]) -> float:
-        def drain() -> None:
-            for _ in batches():
-                pass
-
         self.check(batches())
-        return self.rows / statistics.median(seconds(drain) for _ in range(self.repeats))
+        return self.rows / statistics.median(
+            seconds(lambda: drain(batches())) for _ in range(self.repeats)
+        )
 
 
 def time_loading(case: Case, workers: int) -> Result:

@@ -33,7 +33,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import qumat_qdp
 import torch
-from measure import DEVICE, ON_GPU, Result, at_least, at_most, parser, report, seconds
+from measure import DEVICE, ON_GPU, Result, at_least, at_most, drain, parser, report, seconds
 from qumat_qdp import torch_ref, triton_amd
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -141,11 +141,6 @@ def check(data: Data, loader: QuantumDataLoader) -> None:
             error = (states - plain_states(x, data.shape)).norm(dim=1).max().item()
             assert error < 2e-6, f"{data.name}: batch {step} is off by {error}"
     assert np.array_equal(torch.cat(seen).to(DEVICE).sort().values.cpu().numpy(), data.labels)
-
-
-def drain(batches: Iterable[Any]) -> None:
-    for _ in batches:
-        pass
 
 
 def our_rates(data: Data, source: Callable[[], Any], repeats: int, **arguments: Any) -> Result:

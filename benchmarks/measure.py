@@ -24,6 +24,11 @@ def full_width(method: Any, n: int) -> int:
     return {"amplitude": 2**n, "basis": 1, "iqp": n * (n + 1) // 2}.get(method, n)
 
 
+def drain(batches: Iterable[Any]) -> None:
+    for _ in batches:
+        pass
+
+
 def seconds(work: Callable[[], object]) -> float:
     """The time until the device has done the work too."""
     if ON_GPU:

@@ -23,8 +23,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import torch
-from loader import SHAPES, Data, drain, our_rates
-from measure import Result, at_least, parser, report, seconds
+from loader import SHAPES, Data, our_rates
+from measure import Result, at_least, drain, parser, report, seconds
 from pyarrow import feather
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 

@@ -24,7 +24,7 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
-from measure import DEVICE, ON_GPU, Result, medians_us, parser, report, show
+from measure import DEVICE, ON_GPU, Result, drain, medians_us, parser, report, show
 from sweep_cases import Case, Size, methods, sources, transforms
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -148,11 +148,6 @@ def check(case: Case, batches: Iterable[Any], rows: int) -> None:
     torch.testing.assert_close(torch.stack(ends), expected.cpu(), atol=2e-5, rtol=0)
 
 
-def drain(run: Run) -> None:
-    for _ in run():
-        pass
-
-
 @cache
 def plain_run(interface: str, method: str, rows: int, size: Size) -> Run:
     x = size.features(rows, 1 << size.n).astype(np.float32) if method == "amplitude" else None
@@ -167,14 +162,14 @@ def time_interface(interface: str, case: Case, size: Size) -> list[float]:
     )
     check(case, run(), min(rows, len(case.x)))
     plain = plain_run(interface, case.plain, size.source_rows if case.source else size.rows, size)
-    works: list[Callable[[], object]] = [partial(drain, run), partial(drain, plain)]
+    works: list[Callable[[], object]] = [lambda: drain(run()), lambda: drain(plain())]
     if case.each_batch:
         slices = case.on_device[:rows].split(batch)
-        works.append(partial(drain, lambda: map(case.each_batch, slices)))
+        works.append(lambda: drain(map(case.each_batch, slices)))
     if (transformer := case.settings.get("transform")) and interface in ("collator", "map_rows"):
         if case.each_reading:  # these see no more than a batch at a time
             arrays = np.split(case.x[:rows], range(batch, min(rows, len(case.x)), batch))
-            works.append(partial(drain, lambda: map(transformer.transform, arrays)))
+            works.append(lambda: drain(map(transformer.transform, arrays)))
     elif case.each_reading and interface != "dataset":  # which holds its rows by now
         works.append(case.each_reading)
     return medians_us(*works, budget=0.02)

@@ -20,16 +20,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
-from measure import Result, at_least, at_most, parser, report, seconds
+from measure import Result, at_least, at_most, drain, parser, report, seconds
 
 from qloader import Data, QuantumDataLoader
 
 ROW_BYTES = 13 * 8
 
 
-def drain(source: Any, **arguments: Any) -> None:
-    for _ in QuantumDataLoader(source, "angle", **arguments):
-        pass
+def epoch(source: Any, **arguments: Any) -> None:
+    drain(QuantumDataLoader(source, "angle", **arguments))
 
 
 def time_loaders(folder: Path, rows: int, buffers: float, repeats: int) -> Iterator[Result]:
@@ -48,8 +47,8 @@ def time_loaders(folder: Path, rows: int, buffers: float, repeats: int) -> Itera
         ]
         assert torch.cat(ids).sort().values.tolist() == list(range(rows))
 
-        epochs = [partial(drain, source, **arguments) for source in (data, train, tenth)]
-        epochs.append(partial(drain, data, on_bad_row="skip", **arguments))
+        epochs = [partial(epoch, source, **arguments) for source in (data, train, tenth)]
+        epochs.append(partial(epoch, data, on_bad_row="skip", **arguments))
         rounds = [list(map(seconds, epochs)) for _ in range(repeats)]
         plain, split, filtered, skipping = map(statistics.median, zip(*rounds, strict=True))
         yield {
