@@ -17,6 +17,7 @@ from qloader.engines import choose_engine
 from qloader.errors import InputError, RowError, whole_number
 from qloader.primitives import Normalize, OneHot, Primitive, Product
 from qloader.primitives.checks import check_rows
+from qloader.spans import steps
 
 BLOCK_AMPLITUDES = 1 << 23  # that are encoded at once, unless one state has more
 TILE_ROWS = {"cpu": 512, "cuda": 2048}  # within the CPU's cache, and worth a GPU's launches
@@ -42,7 +43,7 @@ class Pairs:
         for name, side in [("x", x)] if self.symmetric else [("x", x), ("y", y)]:
             if not encoding.is_user_code:
                 find_method(encoding.method).check_type(as_tensor(side[:0]))
-            for rows in _slices(side.shape[0] if encoding.validate else 0, self.block_rows):
+            for rows in self.blocks(side) if encoding.validate else ():
                 with _naming(name, rows.start):
                     self._check(as_tensor(side[rows]))
 
@@ -148,7 +149,7 @@ def _as_matrix(x: Any, method: object) -> Any:
 
 
 def _slices(stop: int, step: int, start: int = 0) -> list[slice]:
-    return [slice(low, min(low + step, stop)) for low in range(start, stop, step)]
+    return [slice(*ends) for ends in steps(start, stop, step)]
 
 
 def _in_order(items: dict[int, Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from qloader.encoding.methods import MAX_QUBITS
 from qloader.engines import ENGINES
 from qloader.errors import InputError, require_one_of, whole_number
 from qloader.primitives.steps import Amplitudes, Expectations, Probabilities, Readout, Word
+from qloader.spans import steps
 
 _HOST = torch.device("cpu")
 
@@ -196,10 +197,13 @@ def _marginal(probabilities: Tensor, bits: list[int]) -> Tensor:
     table, axes = probabilities, list(range(n))[::-1]  # each axis's bit, after that of the rows
     others = [bit for bit in axes if bit not in bits]
     most = n if n < 24 else 11  # bits in one step, since a GPU's operations take only 25 axes
-    for moved, is_kept in (others, False), (bits[::-1], True):
-        for some in (moved[k : k + most] for k in range(0, len(moved), most)):
-            table, places = table.reshape(rows, *[2] * len(axes)), [1 + axes.index(b) for b in some]
-            axes = [bit for bit in axes if bit not in some] + (some if is_kept else [])
-            table = table.movedim(places, [*range(-len(some), 0)]) if is_kept else table.sum(places)
-            table = table.reshape(rows, 1 << len(axes))
+    for summed in (others[start:stop] for start, stop in steps(0, len(others), most)):
+        table = table.reshape(rows, *[2] * len(axes)).sum([1 + axes.index(b) for b in summed])
+        axes = [bit for bit in axes if bit not in summed]
+        table = table.reshape(rows, 1 << len(axes))
+    for moved in (bits[::-1][start:stop] for start, stop in steps(0, len(bits), most)):
+        places, last = [1 + axes.index(b) for b in moved], [*range(-len(moved), 0)]
+        table = table.reshape(rows, *[2] * len(axes)).movedim(places, last)
+        axes = [bit for bit in axes if bit not in moved] + moved
+        table = table.reshape(rows, 1 << len(axes))
     return table

@@ -41,7 +41,10 @@ class Values:
         if (group := self._groups.get(kind)) is None:
             group = self._groups[kind] = _Group(len(self._groups), form)
         column = group.width
-        group.width += numbers.shape[-1] if form == ANGLES else GIVEN_COLUMNS if form else 1
+        if form == ANGLES:
+            group.width += numbers.shape[-1]
+        else:
+            group.width += GIVEN_COLUMNS if form == MATRIX else 1
         if form == MATRIX and not isinstance(numbers, Tensor):
             numbers = np.kron(np.eye(4 // len(numbers)), numbers)
         group.parts.append(numbers)

@@ -29,7 +29,8 @@ def failing_rows(convert: Callable[[Any], object], batch: Any) -> np.ndarray:
         except RowError as error:
             error.row = row = start + error.row
             failing[row] = True
-            misshapen += [error] * isinstance(error, ShapeError)
+            if isinstance(error, ShapeError):
+                misshapen.append(error)
             middle = (row + 1 + stop) // 2  # or each bad row would cost a pass over all the rest
             parts = (start, row), (row + 1, middle), (middle, stop)
             pending += [(low, high) for low, high in parts if low < high]

@@ -49,9 +49,11 @@ def circuit_states(
             f"The method's circuit has {circuit.num_qubits} qubits, but num_qubits is "
             f"{num_qubits}. Leave num_qubits out."
         )
-    for name, value in (settings | {"device": device}).items():
-        if getattr(circuit, name) != value:
-            setattr(circuit := copy(circuit), name, value)
+    wanted = settings | {"device": device}
+    if changes := {name: to for name, to in wanted.items() if getattr(circuit, name) != to}:
+        circuit = copy(circuit)
+        for name, value in changes.items():
+            setattr(circuit, name, value)
     return circuit.state()
 
 
