@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from qloader.data.pipeline import version1
+from qloader.data.pipeline import blank_rows, version1
 from qloader.data.pipeline.digests import Digest
 from qloader.data.pipeline.order import Recipe
 from qloader.data.pipeline.settings import Batching, Settings
@@ -15,7 +15,7 @@ from qloader.data.spans import Spans, joined
 from qloader.errors import InputError, whole_number
 
 VERSION = 2
-_RECIPES = {1: version1.Recipe1, 2: Recipe}
+_RECIPES = {1: version1.Recipe1, 2: Recipe, "2 with blank rows": blank_rows.BlankRowsRecipe}
 _ELASTIC = ("batch_size", "world_size", "buffer_bytes")
 
 
@@ -90,7 +90,7 @@ def load(state: Mapping[str, Any], settings: Settings, source: Table | Stream) -
         "Pass what state_dict() returned."
     )
     try:
-        if state["version"] not in _RECIPES:
+        if state["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"The checkpoint has version {state['version']!r}, but this qloader reads versions "
                 f"up to {VERSION}. Resume with the qloader that saved it, or call set_epoch to "
@@ -100,6 +100,9 @@ def load(state: Mapping[str, Any], settings: Settings, source: Table | Stream) -
         if not all(isinstance(state[key], type(value)) for key, value in current.items()):
             raise malformed
         position = _position(state)
+        if isinstance(source, Table) and blank_rows.counted_them(state["data"], source):
+            position = _without_blank_rows(position, state["data"]["rows"], source)
+            state = {**state, "data": current["data"]}
     except (KeyError, TypeError, IndexError, AttributeError):
         raise malformed from None
 
@@ -119,6 +122,17 @@ def load(state: Mapping[str, Any], settings: Settings, source: Table | Stream) -
     if isinstance(source, Table):
         positions_left(len(source), position.legs)
     return position
+
+
+def _without_blank_rows(position: Position, rows: int, table: Table) -> Position:
+    if position.recipe is None:
+        return position
+    left = positions_left(rows, position.legs)
+    spans = [left.starts.tolist(), left.sizes.tolist()]
+    recipe = blank_rows.BlankRowsRecipe(**asdict(position.recipe), left=spans)
+    done, _ = recipe.parts(table, position.epoch)
+    row_by_row = replace(position.legs[-1].batching, batch_size=1, world_size=1)
+    return replace(position, legs=(Leg(row_by_row, len(done)),), recipe=recipe)
 
 
 def _position(state: Mapping[str, Any]) -> Position:

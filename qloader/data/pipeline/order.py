@@ -35,15 +35,17 @@ class Recipe:
     buffer_rows: int
 
     def table_order(self, table: Table, epoch: int) -> "Order":
-        selection = table.selection
+        return self.order(table.selection, table.chain.group_edges, epoch)
+
+    def order(self, selection: Selection, group_edges: np.ndarray | None, epoch: int) -> "Order":
         is_plain = not (self.shuffle or selection.strata) and selection.is_in_source_order
-        if len(table) <= self.buffer_rows and not is_plain:
+        if len(selection) <= self.buffer_rows and not is_plain:
             return Whole(self, selection, epoch)
         rows = selection.epoch_rows(self.seed, epoch)
         if not self.shuffle:
             return InOrder(self, rows, selection.is_in_source_order)
         rows = rows if selection.is_in_source_order else np.sort(rows)
-        return Shuffled(self, rows, table.chain.group_edges, epoch)
+        return Shuffled(self, rows, group_edges, epoch)
 
     def stream_permutation(self, rows: int, rank: int, epoch: int, window: int) -> np.ndarray:
         return permutation(rows, self.seed, ROWS, epoch, window, rank)

@@ -64,6 +64,7 @@ class TableReader:
         transfer: Transfer,
         holder: Holder | None,
     ) -> None:
+        table.chain.check_originals(table.converter.names)
         self._table, self._schedule, self._settings = table, schedule, settings
         self._group, self._transfer = group, transfer
         self._holder = holder if table.is_stable else None

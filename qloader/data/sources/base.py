@@ -18,6 +18,7 @@ from qloader.data.columns.batches import (
 )
 from qloader.data.columns.choice import Columns
 from qloader.data.sources.fingerprint import checksum, digest_rows
+from qloader.data.sources.originals import Original
 from qloader.data.sources.origins import Origin
 from qloader.data.spans import Rows, Spans, count_below, is_one_run, shifted
 from qloader.errors import InputError
@@ -67,6 +68,7 @@ class BuiltinSource(Source):
     view_rows: np.ndarray | None = None  # the rows of the user's own view, such as a `Subset`
     batch_container: type | None = None  # the type of the user's rows, if `scan` gives another
     frame_columns: Mapping[Hashable, list[Hashable]] = {}  # of each column that is a data frame
+    originals: Mapping[Hashable, Original] = {}  # of the columns that the user could change unseen
     numberings: tuple[Any, ...] = ()  # those that `class_encode` has applied
     has_random_access = False  # whether `take_rows` works
     skips_gaps = False  # whether `scan_rows` passes over the row groups that it does not need
@@ -140,6 +142,10 @@ class BuiltinSource(Source):
     def is_read_on_demand(self, names: list[Hashable]) -> bool:
         """Whether rows are best fetched in the order of the batches, with no buffer."""
         return False
+
+    def blank_rows(self) -> list[int]:
+        """A text file's last lines of bare separators, counted for each piece from its last row."""
+        return []
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         """Refuse rows far larger than these columns' sizes, if that shows without decoding."""

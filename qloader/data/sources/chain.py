@@ -137,6 +137,14 @@ class Chain:
     def check_unchanged(self) -> None:
         _results([source.check_unchanged for source in self.sources])
 
+    def check_originals(self, names: list[Hashable]) -> None:
+        """Raise if the user has changed one of these columns in a way that no read would show."""
+        used = set(names)
+        for source in self.sources:
+            for name, original in source.originals.items():
+                if name in used:
+                    original.check()
+
     def check_mapping(self, numbers: Rows | Picked) -> None:
         """Raise if the rows of a piece are views of a file that has changed."""
         self.sources[bisect_right(self.edges, numbers[0]) - 1].check_mapping()

@@ -43,6 +43,12 @@ def digest_rows(column: Any) -> bytes:
 
 def checksum(column: Any) -> bytes:
     """Hash whatever can be edited in place, at the speed of memory. Objects count by identity."""
+    if isinstance(column, pa.DictionaryArray):
+        return checksum(column.indices)
+    if isinstance(column, pa.ExtensionArray):
+        return checksum(column.storage)
+    if isinstance(column, pa.StructArray):
+        return b"".join(map(checksum, column.flatten()))
     if isinstance(column, pa.Array):
         return xxh3_128(fixed_width_values(column) or b"").digest()
     if hasattr(column, "tocsr"):

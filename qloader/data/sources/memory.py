@@ -21,6 +21,7 @@ from qloader.data.columns.choice import Columns
 from qloader.data.columns.transformers import other_names_error
 from qloader.data.columns.values import as_values, number_type
 from qloader.data.sources.base import PROBE_ROWS, BuiltinSource
+from qloader.data.sources.originals import originals_of
 from qloader.data.sources.origins import Origin, in_memory
 from qloader.data.spans import Rows, by_stretch, edges_of, is_ascending
 from qloader.support.caching import cached_property
@@ -35,6 +36,7 @@ class ArraySource(BuiltinSource):
 
     def __init__(self, data: Any, view_rows: np.ndarray | None = None) -> None:
         self._given, self.view_rows = data, view_rows
+        self._owners = [data]  # the user's own objects, from which the columns were taken
         # Another kind of mapping, such as an open .npz file, may load a column at each look.
         is_lazy = isinstance(data, Mapping) and not isinstance(data, dict)
         self._columns = {} if is_lazy else columns_of(data)
@@ -44,7 +46,10 @@ class ArraySource(BuiltinSource):
     @cached_property
     def data(self) -> Any:
         """This waits for the choice of columns, since a dict may also hold other things."""
-        return as_batch(self._given)
+        batch = as_batch(self._given)
+        for owner in self._owners:
+            self.originals = {**originals_of(owner, columns_of(batch)), **self.originals}
+        return batch
 
     @cached_property
     def rows(self) -> int:  # type: ignore[override]
@@ -66,12 +71,13 @@ class ArraySource(BuiltinSource):
         if not set(fitted) <= named.keys():
             raise other_names_error(fitted, list(named))
         spread = self._over({name: named[name] for name in fitted} | dict(enumerate(given[1:], 1)))
-        spread.batch_container = form_of(given)
+        spread.batch_container, spread._owners = form_of(given), [given, given[0]]
         return spread
 
     def _over(self, columns: Mapping[Hashable, Any]) -> "ArraySource":
         other = ArraySource(columns)
-        other.file_name = self.file_name
+        other.file_name, other.originals = self.file_name, self.originals
+        other._owners = self._owners
         return other
 
     def scan(self, start: int, stop: int, names: list[Hashable], step: int) -> Iterator[Any]:
@@ -144,9 +150,11 @@ def frame_source(frame: Any) -> BuiltinSource:
     if not is_instance(frame, "pandas.DataFrame"):
         return ArrowSource(pa.table(frame))
     columns = dict(columns_of(frame))
-    if all(isinstance(name, str) and hasattr(c, "type") for name, c in columns.items()):
-        return ArrowSource(pa.table(columns), is_editable=True)
-    return ArraySource(columns)  # Arrow has no place for these names or objects
+    # Arrow has no place for other names, or for objects.
+    fits = all(isinstance(name, str) and hasattr(c, "type") for name, c in columns.items())
+    source = ArrowSource(pa.table(columns), is_editable=True) if fits else ArraySource(columns)
+    source.originals = originals_of(frame, columns)
+    return source
 
 
 def overlaps(edges: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

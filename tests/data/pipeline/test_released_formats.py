@@ -12,6 +12,7 @@ from datasets import Dataset
 from datasets.distributed import split_dataset_by_node
 from fake_sources import flat
 from version1 import cases
+from version2 import blank_rows
 from version2 import cases as cases2
 
 from qloader import QuantumDataLoader, QuantumMapper, as_states
@@ -50,6 +51,7 @@ SAVED = list(map(json.loads, (cases.FOLDER / "checkpoints.jsonl").read_text().sp
 TABLES = [c for c in SAVED if "rows" in c["state"]["data"] and c["kind"] != "dataloader"]
 TABLES = [case for case in TABLES if not case["settings"].get("drop_last")]
 SAVED_2 = list(map(json.loads, (cases2.FOLDER / "checkpoints.jsonl").read_text().splitlines()))
+BLANK_ROWS = list(map(json.loads, blank_rows.SAVED.read_text().splitlines()))
 TABLES_2 = [case for case in SAVED_2 if "length" not in case["state"]["data"]]
 TABLES_2 = [case for case in TABLES_2 if not case["settings"].get("drop_last")]
 
@@ -164,10 +166,25 @@ def test_a_version_2_checkpoint_of_a_table_resumes_under_other_settings(case, sc
     assert sorted(flat(flat(map(cases2.ids_of, loaders)))) == sorted(flat(flat(case["left"])))
 
 
-def test_a_version_2_checkpoint_that_counted_bare_separators_as_rows_is_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("a,id\n0.5,0\n1.5,1\n2.5,2\n,\n,\n")
-    loader = QuantumDataLoader(tmp_path / "a.csv", "angle", features="a", keep=[], batch_size=2)
-    next(iter(loader))
-    saved = {"width": 1, "rows": 5, "content": "97d2caaa2066b1c7"}
-    with pytest.raises(ValueError, match=r"csv:\n  data rows: saved 5, current 3\n.*set_epoch"):
-        loader.load_state_dict(loader.state_dict() | {"data": saved})
+@pytest.mark.parametrize("case", BLANK_ROWS, ids=lambda case: case["kind"])
+def test_a_version_2_checkpoint_that_counted_bare_separators_has_its_rows_left(case, scratch):
+    kind, settings, left = case["kind"], case["settings"], []
+    every = blank_rows.ids_of(blank_rows.loader(kind, 0, scratch))
+    for rank in range(settings["world_size"]):
+        loader, again = (blank_rows.loader(kind, rank, scratch, **settings) for _ in range(2))
+        loader.load_state_dict(case["state"])
+        left += blank_rows.ids_of(islice(loader, 1))
+        again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        left += blank_rows.ids_of(again)
+    assert sorted(case["seen"] + left) == every
+    assert case["left"] in (None, left)
+
+    (fresh := blank_rows.loader(kind, rank, scratch, **settings)).set_epoch(3)
+    assert blank_rows.ids_of(again) == blank_rows.ids_of(fresh)
+
+
+def test_a_checkpoint_with_more_rows_than_the_bare_separators_explain_is_refused(scratch):
+    state, settings = BLANK_ROWS[0]["state"], BLANK_ROWS[0]["settings"]
+    loader = blank_rows.loader("short", 0, scratch, **settings)
+    with pytest.raises(ValueError, match="data rows: saved 50, current 40"):
+        loader.load_state_dict(state | {"data": state["data"] | {"rows": 50}})

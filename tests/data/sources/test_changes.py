@@ -1,6 +1,8 @@
 """Data that changes under a loader gives the new rows, or an error."""
 
+import pickle
 import time
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -8,9 +10,10 @@ import pytest
 import torch
 from pyarrow import feather, table
 from reading import write
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from qloader import Data, QloaderError, QuantumDataLoader, mix
+from qloader.errors import InputError
 
 KINDS = {
     "arrays": lambda x, y: (x, y),
@@ -41,6 +44,94 @@ def test_a_frame_is_transformed_again_only_after_an_edit(monkeypatch):
     frame.loc[4, "y"] = 7
     assert [batch["y"].sum() for _ in range(3) for batch in loader] == [7, 7, 7]
     assert calls.count(9) == 2
+
+
+def replace_y(data):
+    data["y"] = np.arange(4) + 10
+
+
+def add_to_y(data):
+    data["y"] += 10
+
+
+def edit_y(data):
+    data.loc[2, "y"] = data.loc[0, "y"]
+
+
+def edit_item(data):
+    (data["y"] if isinstance(data, dict) else data[1])[2] = 0
+
+
+def edit_shared_y(data):
+    _ = data["y"]  # while this lives, pandas copies the column before an edit
+    edit_y(data)
+
+
+def frame_of(y):
+    return pd.DataFrame({"x": np.ones(4), "y": y})
+
+
+CHANGES = {
+    "frame": (lambda: frame_of(range(4)), replace_y),
+    "frame, +=": (lambda: frame_of(range(4)), add_to_y),
+    "frame, shared": (lambda: frame_of(range(4)), edit_shared_y),
+    "frame of arrays": (lambda: frame_of(range(4)).assign(x=list(np.ones((4, 2)))), replace_y),
+    "booleans": (lambda: frame_of([True, True, False, False]), edit_y),
+    "a null": (lambda: frame_of([0.5, 1.0, None, 3.0]), edit_y),
+    "text": (lambda: frame_of(list("abcd")), edit_y),
+    "objects": (lambda: frame_of(pd.Series(list("abcd"), dtype=object)), edit_y),
+    "categories": (lambda: frame_of(pd.Categorical(list("abcd"))), edit_y),
+    "nullable": (lambda: frame_of(pd.array([0, 1, 2, 3], "Int64")), edit_y),
+    "nullable, rewritten": (lambda: frame_of(pd.array([0, 1, 2, 3], "Int64")), add_to_y),
+    "periods": (lambda: frame_of(pd.period_range("2020-01", periods=4, freq="M")), edit_y),
+    "dates": (lambda: frame_of(pd.date_range("2020-01", periods=4, tz="UTC")), edit_y),
+    "intervals": (lambda: frame_of(pd.interval_range(0, 4)), edit_y),
+    "sparse": (lambda: frame_of(pd.arrays.SparseArray([0, 1, 0, 3])), replace_y),
+    "arrow": (lambda: frame_of(pd.array([0, 1, 2, 3], "int64[pyarrow]")), edit_y),
+    "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
+    "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
+    "list in a tuple": (lambda: (np.ones(4), [0, 1, 2, 3]), edit_item),
+    "frame in a tuple": (lambda: (np.ones(4), frame_of(range(4))), lambda pair: edit_y(pair[1])),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+@pytest.mark.parametrize("view", [lambda data: data, lambda data: mix([Data(data)])])
+def test_a_column_that_is_changed_gives_its_new_rows_or_an_error(kind, view):
+    make, change = CHANGES[kind]
+    x, y = (0, 1) if isinstance(data := make(), tuple) else "xy"
+
+    def labels(loader):
+        return [str(batch[y]) for batch in loader]
+
+    loader = QuantumDataLoader(view(data), None, features=x, keep=y)
+    old = labels(loader)
+    assert labels(loader) == labels(pickle.loads(pickle.dumps(loader))) == old
+    change(data)
+    new = labels(QuantumDataLoader(data, None, features=x, keep=y))
+    assert new != old
+    for _ in range(2):
+        with suppress(InputError):
+            assert labels(loader) == new
+
+
+def test_only_a_change_to_the_values_of_a_used_column_is_an_error():
+    frame = frame_of(range(4)).assign(other=0, gone=1)
+    loader = QuantumDataLoader(frame, None, features="x", keep=["y", "gone"])
+    frame["other"], frame["more"], frame["y"] = 1, 2, frame["y"] + 0
+    del frame["gone"]
+    assert [batch["y"].tolist() for batch in loader] == [[0, 1, 2, 3]]
+    frame["x"] = 2.0
+    with pytest.raises(InputError, match=r"'x' of the DataFrame has changed.*make a new loader"):
+        next(iter(loader))
+
+
+def test_a_frame_that_goes_to_a_transformer_by_name_is_watched():
+    x = frame_of(range(4))
+    loader = QuantumDataLoader((x, np.zeros(4)), None, transform=StandardScaler().fit(x))
+    replace_y(x)
+    with pytest.raises(InputError, match="'y' of the DataFrame has changed"):
+        next(iter(loader))
 
 
 def test_a_file_that_is_rewritten_between_epochs_is_an_error(tmp_path):

@@ -19,7 +19,7 @@ from qloader.data.sources.files.dialect import MARKS, number_pattern
 from qloader.data.sources.files.file import File, mapped
 from qloader.data.sources.files.ipc import PackedSource
 from qloader.data.sources.files.parser import TEXT, Parser
-from qloader.data.sources.files.text import TextOptions
+from qloader.data.sources.files.text import TextOptions, blank_rows
 from qloader.errors import InputError, RowError
 
 _MOST_MAPPED_BYTES = 2**24  # a larger file is held open, as its mapped pages would stay resident
@@ -58,6 +58,9 @@ class CsvSource(PackedSource):
             self._refuse_undecoded(name)
         for batch in super().scan(start, stop, [self._places[name] for name in names], step):
             yield self._named(batch, names)
+
+    def blank_rows(self) -> list[int]:
+        return blank_rows(self._file, self._options, self.dialect.sep)
 
     def stored_bytes(self, name: Hashable) -> int:
         return self._text_bytes.get(self._places.get(name, ""), 0)

@@ -118,6 +118,10 @@ class FileSource(BuiltinSource):
         if not isinstance(self._source, ParquetSource):
             self._file.check_unchanged()
 
+    def blank_rows(self) -> list[int]:
+        with self._file.reading():
+            return self._source.blank_rows()
+
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         self._source.check_sizes(sizes)
 

@@ -112,7 +112,7 @@ def pieces(file: File, options: TextOptions, start: int, sep: str) -> Iterator[b
     """
     skipped, line = options.skipped, 0
     end = max(start, max(skipped, default=-1) + 1 if isinstance(skipped, set) else len(skipped))
-    filler = b" \t\r\n\x1a" + (b"" if sep == BLANKS else sep.encode())
+    filler = _filler(sep)
     held: list[bytes] = []  # the last piece with a value, and any after it
     for piece in _cut(_as_utf8(file, options)):
         if line < end:
@@ -125,6 +125,20 @@ def pieces(file: File, options: TextOptions, start: int, sep: str) -> Iterator[b
         held.append(piece)
     if held and (size := len(held[0].rstrip(filler))):
         yield held[0][:size] + re.split(b"[\r\n\x1a]", held[0][size:], maxsplit=1)[0] + b"\n"
+
+
+def blank_rows(file: File, options: TextOptions, sep: str) -> list[int]:
+    """Count the lines that `pieces` leaves out: in the last piece with a value, and each after."""
+    counts: list[int] = []
+    for piece in _cut(_as_utf8(file, options)):
+        size = len(piece.rstrip(_filler(sep)))
+        lines = piece[size:].rstrip(b"\x1a").splitlines()[bool(size) :]
+        counts = [*([] if size else counts), sum(map(bool, lines))]
+    return counts
+
+
+def _filler(sep: str) -> bytes:
+    return b" \t\r\n\x1a" + (b"" if sep == BLANKS else sep.encode())
 
 
 def _as_utf8(file: File, options: TextOptions) -> IO[bytes]:
