@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from qloader.data.columns.arrays import Objects, Shape
-from qloader.data.columns.plain_images import PngFrames, decode_jpeg
+from qloader.data.columns.plain_images import JpegDecoder, PngFrames
 from qloader.data.columns.values import (
     ColumnValues,
     check_width,
@@ -78,7 +78,8 @@ class ImageFeatures:
     def read(self, values: ColumnValues) -> np.ndarray:
         """Return `(rows, height, width)` or `(rows, height, width, channel)` pixels."""
         pixels, rows = np.empty((len(values), *self.shape), self.dtype), _stored(values)
-        pngs, png_rows = PngFrames(self.shape[0], self.shape[1], self.mode), []
+        form = self.shape[0], self.shape[1], self.mode
+        pngs, jpegs, png_rows = PngFrames(*form), JpegDecoder(*form), []
         for row, stored in enumerate(rows):
             if isinstance(stored, str):
                 with _blaming(row):
@@ -86,7 +87,7 @@ class ImageFeatures:
             is_file = isinstance(stored, bytes)
             if is_file and pngs.add(stored):
                 png_rows.append(row)
-            elif not (is_file and decode_jpeg(stored, self.mode, pixels[row])):
+            elif not (is_file and jpegs.decode(stored, pixels[row])):
                 pixels[row] = self._read_with_pillow(row, stored)
         if png_rows and (frames := pngs.decode()) is not None:
             pixels[png_rows] = frames

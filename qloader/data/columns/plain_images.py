@@ -5,6 +5,7 @@ with grey. So it only gets files whose headers show that Pillow would give the s
 """
 
 import struct
+from contextlib import suppress
 from importlib.util import find_spec
 from zlib import crc32
 
@@ -73,27 +74,41 @@ def _chunk(kind_and_data: bytes) -> bytes:
     return _number(len(kind_and_data) - 4) + kind_and_data + _number(crc32(kind_and_data))
 
 
-def decode_jpeg(file: bytes, mode: str, out: np.ndarray) -> bool:
-    """Fill `out` if the file is an ordinary JPEG of that size and mode, and say whether it was."""
-    if not (_IS_INSTALLED and file.startswith(b"\xff\xd8") and file.endswith(b"\xff\xd9")):
-        return False
-    import imagecodecs
+class JpegDecoder:
+    """Decodes JPEG files of one size and mode, each in a call of its own.
 
-    try:
-        if is_alike := _jpeg_form(file) == (8, *out.shape[:2], _JPEG_COMPONENTS.get(mode)):
+    The longer a thread holds the GIL between two calls, the more others queue for it. Files from
+    one program mostly share their header, so a header is parsed only where it differs.
+    """
+
+    def __init__(self, height: int, width: int, mode: str) -> None:
+        self._form = 8, height, width, _JPEG_COMPONENTS.get(mode)
+        self._header = b""  # of the last file that was taken
+
+    def decode(self, file: bytes, out: np.ndarray) -> bool:
+        """Fill `out` if the file is an ordinary and whole one, and say whether it was."""
+        if not (self._header and file.startswith(self._header)):
+            self._header = _jpeg_header(file, self._form) if _IS_INSTALLED else b""
+        if not (self._header and file.endswith(b"\xff\xd9")):
+            return False
+        import imagecodecs
+
+        try:
             imagecodecs.jpeg8_decode(file, out=out)
-    except (struct.error, imagecodecs.Jpeg8Error):
-        return False
-    return is_alike
+        except imagecodecs.Jpeg8Error:
+            return False
+        return True
 
 
-def _jpeg_form(file: bytes) -> tuple[int, ...] | None:
-    """The bits, height, width and components, unless the header could note an orientation."""
+def _jpeg_header(file: bytes, wanted: tuple[int | None, ...]) -> bytes:
+    """The header, if it has these bits, height, width and components, and notes no orientation."""
     at, form = 2, None
-    while True:
-        marker, size = struct.unpack_from(">HH", file, at)
-        if marker in _JPEG_FRAMES:
-            form = struct.unpack_from(">BHHB", file, at + 4)
-        elif marker not in _JPEG_OTHERS:
-            return form if marker == _JPEG_SCAN else None
-        at += size + 2
+    with suppress(struct.error):
+        while file.startswith(b"\xff\xd8"):
+            marker, size = struct.unpack_from(">HH", file, at)
+            if marker in _JPEG_FRAMES:
+                form = struct.unpack_from(">BHHB", file, at + 4)
+            elif marker not in _JPEG_OTHERS:
+                return file[: at + 2] if (marker, form) == (_JPEG_SCAN, wanted) else b""
+            at += size + 2
+    return b""
