@@ -33,6 +33,7 @@ from measure import DEVICE, Result, at_least, parser, report
 from qloader import encode
 
 WAYS = {"qloader": ["cold", "warm"], "jax": ["cold", "warm"], "torch": ["warm"]}
+FIRST_IMPORTS = "import optax, pennylane, torch; torch.optim.Adam([torch.ones(1)])"
 CACHES = "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"
 
 
@@ -129,6 +130,7 @@ if __name__ == "__main__":
     options.ways = ["qloader", *options.peers]
     datasets.disable_progress_bars()
     # No timed run should be the first to read these from the disk, or to make their bytecode.
-    subprocess.run([sys.executable, "-c", "import optax, pennylane"], check=True)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    subprocess.run([sys.executable, "-c", FIRST_IMPORTS], check=True)
     with tempfile.TemporaryDirectory() as folder:
         report(compare(Path(folder), options), options.out)

@@ -8,6 +8,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ Trainer = tuple[Callable[[Any, Any], None], Callable[[], Any]]  # a step, and th
 class Stopwatch:
     def __init__(self, began: float, patience: float) -> None:
         self.parts: dict[str, float] = {}
+        self.floor: dict[str, float] = {}
         self.extrapolated, self._last, self._patience = 0.0, began, patience
 
     def lap(self, part: str) -> float:
@@ -116,14 +118,19 @@ def readme_qloader(folder: Path, watch: Stopwatch) -> Arrays:
     optimizer = adam(weights := model.weights)
     watch.lap("loading and optimizer")
 
-    def epoch() -> None:
-        for batch in loader:
+    def epoch(batches: Any = loader, model: Any = model, optimizer: Any = optimizer) -> None:
+        for batch in batches:
             loss = (model(batch["state"]) - batch["label"]).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
 
     watch.train(epoch, 5, len(loader))
+    # What torch alone takes for this loop, with no loader and no circuit.
+    batches, bias = list(loader), weights.new_zeros(1, requires_grad=True)
+    bare = Stopwatch(time.time(), np.inf)
+    bare.train(partial(epoch, batches, lambda _: bias, adam(bias)), 9, len(batches))
+    watch.floor = {"bare_step_ms": bare.step_ms}
     (batch,) = QuantumDataLoader(folder / "train.parquet", "angle", batch_size=1000)
     scores = readme_scores(batch["state"], weights).numpy(force=True)
     return {"weights": weights.numpy(force=True), "scores": scores}
@@ -271,5 +278,5 @@ if __name__ == "__main__":
         program = {"study": study_pennylane, "readme": readme_pennylane}[case]
         run = program(Path(folder), watch, {"torch": with_torch, "jax": with_jax}[way])
     run["times"] = {"seconds": sum(watch.parts.values()), "extrapolated": watch.extrapolated}
-    run["times"] |= {"step_ms": watch.step_ms, "parts": watch.parts}
+    run["times"] |= {"step_ms": watch.step_ms, **watch.floor, "parts": watch.parts}
     Path(folder, f"{case}_{way}.pickle").write_bytes(pickle.dumps(run))

@@ -47,6 +47,8 @@ from qloader.errors import InputError, RowError, renumbered, suggest
 BLOCK_BYTES = 4 * 2**20
 # Each column of a block costs some calls, so a block of thousands of columns is made larger.
 _COLUMN_BYTES, _LARGEST_BLOCK = 2**11, 32 * 2**20
+# Threads that decode images queue for the GIL, and each block makes a thread queue several times.
+_IMAGES = 64
 
 
 class Converter:
@@ -109,7 +111,8 @@ class Converter:
 
     @property
     def block_bytes(self) -> int:
-        return min(max(len(self.names) * _COLUMN_BYTES, BLOCK_BYTES), _LARGEST_BLOCK)
+        images = min(_IMAGES * self.working_bytes, 2 * BLOCK_BYTES) if self.decodes_images else 0
+        return min(max(len(self.names) * _COLUMN_BYTES, images, BLOCK_BYTES), _LARGEST_BLOCK)
 
     @property
     def block_rows(self) -> int:

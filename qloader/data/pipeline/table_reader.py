@@ -68,11 +68,13 @@ class TableReader:
         self._table, self._schedule, self._settings = table, schedule, settings
         self._group, self._transfer = group, transfer
         self._holder = holder if table.is_stable else None
-        self._gatherer = Gatherer(transfer, group, settings.threads, table.is_stable)
         self._stage_batches = stage_batches(table.converter, settings)
         first = list(islice(self._windows(), 2))
         self._only = first[0] if len(first) == 1 else None
         self.held = self._still_held() if first else None
+        # One thread copies faster than all decode images, and more would take the GIL from those.
+        copiers = 1 if table.converter.decodes_images and not self.held else settings.threads
+        self._gatherer = Gatherer(transfer, group, copiers, table.is_stable)
 
     def stages(self) -> Iterator[Stage]:
         """Yield the schedule's batches. Decoding runs in the group's threads."""
