@@ -37,6 +37,7 @@ class _Origin(NamedTuple):
 
     start: Start
     workers: int
+    is_persistent: bool  # whether the worker opened the source in an earlier pass
     is_last: bool  # whether it is the rank's last batch, in a pass of more than one
     skipped: int
 
@@ -174,7 +175,7 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
         fitted, self._last_fitted = self._last_fitted, self._fitted
         alone = compat.as_only_worker() if self._is_stream else nullcontext()
         with in_worker(), alone, ThreadGroup() as group:
-            source = self._worker_source
+            is_persistent, source = "_worker_source" in vars(self), self._worker_source
             if isinstance(source, Stream) and start.chosen is not None:
                 source.set_epoch(start.chosen)
             plan = self._worker_plan(source, ranks, start.epoch, worker.num_workers)
@@ -191,7 +192,8 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
                     if low == high:
                         plan.pass_over(batch - 1)
                         continue
-                    origin = _Origin(start, worker.num_workers, 1 < batch == plan.count, skipped)
+                    is_last = 1 < batch == plan.count
+                    origin = _Origin(start, worker.num_workers, is_persistent, is_last, skipped)
                     yield self._parcel(block[low:high], origin, b"" if own.start else fitted)
                     skipped, fitted = 0, b""
 
@@ -200,6 +202,8 @@ class QuantumDataset(QuantumDataLoader, Recipient, IterableDataset):
         key = origin.start, origin.workers
         if self._arriving is None or self._arriving[0] != key:
             source = self._source
+            if origin.is_persistent and isinstance(source, Table):  # it cannot see a change itself
+                source.chain.check_originals(source.converter.names)
             plan = self._worker_plan(
                 source, self._settings.ranks(source), origin.start.epoch, origin.workers
             )

@@ -8,8 +8,11 @@ from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from qloader import QuantumDataLoader
+import pyarrow.compute as pc
 
+from qloader import Data, QuantumDataLoader, mix
+
+ID = pc.field("id")
 SAVED = Path(__file__).with_suffix(".jsonl")
 # For each file: its rows, the letters in each row's note, and what follows the rows.
 FILES = {
@@ -18,16 +21,32 @@ FILES = {
     "three files": [(20, 1, ",,\n" * 5), (15, 1, ""), (25, 1, ",,\n,,")],
     "row groups": [(60, 100_000, ",,\n" * 7)],
 }
+# Here the last two pieces of text hold no value, and were row groups of their own.
+LONG_END = [(100, 100_000, ",,\n" * 1_500_000)]
+# For each view: its files, and how it is made.
+VIEWS = {
+    "filter": (FILES["three files"], lambda data: data.filter(ID > 4)),
+    "filter, long end": (LONG_END, lambda data: data.filter(ID > 4)),
+    "filter that keeps nulls": (FILES["three files"], lambda data: data.filter(~ID.isin([4]))),
+    "split of a filter": (
+        FILES["three files"],
+        lambda data: data.filter(ID > 4).split(0.8, 0.2)[0],
+    ),
+    "last rows": (FILES["short"], lambda data: data.select(slice(5, None))),
+    "mix": (FILES["short"], lambda data: mix([data, data])),
+    "first rows": (FILES["three files"], lambda data: data.select(slice(40))),
+}
 
 
 def loader(kind, rank, scratch, **settings):
+    files, view = VIEWS.get(kind) or (FILES[kind], Data)
     (folder := scratch / kind).mkdir(exist_ok=True)
-    for number, (rows, letters, end) in enumerate(FILES[kind]):
+    for number, (rows, letters, end) in enumerate(files):
         lines = (f"{row / 8},{100 * number + row},{'n' * letters}\n" for row in range(rows))
         if not (path := folder / f"{number}.csv").exists():
             path.write_bytes(f"x,id,note\n{''.join(lines)}{end}".encode())
     columns = {"features": "x", "keep": "id", "on_bad_row": "skip"}
-    return QuantumDataLoader(folder, "angle", rank=rank, **columns, **settings)
+    return QuantumDataLoader(view(Data(folder)), "angle", rank=rank, **columns, **settings)
 
 
 def ids_of(batches):
@@ -49,5 +68,6 @@ def record(kind, shuffle, world_size, buffer_bytes, scratch):
 if __name__ == "__main__":
     loadings = [(False, 1, 600), (True, 1, 2**30), (True, 2, 600), ("buffer", 1, 600)]
     with TemporaryDirectory() as scratch:
-        records = [record(kind, *how, Path(scratch)) for kind, how in product(FILES, loadings)]
+        cases = [*product(FILES, loadings), *product(VIEWS, loadings[2:])]
+        records = [record(kind, *how, Path(scratch)) for kind, how in cases]
     SAVED.write_text("".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records))

@@ -100,7 +100,7 @@ def load(state: Mapping[str, Any], settings: Settings, source: Table | Stream) -
         if not all(isinstance(state[key], type(value)) for key, value in current.items()):
             raise malformed
         position = _position(state)
-        if isinstance(source, Table) and blank_rows.counted_them(state["data"], source):
+        if isinstance(source, Table) and blank_rows.were_numbered(state["data"], source):
             position = _without_blank_rows(position, state["data"]["rows"], source)
             state = {**state, "data": current["data"]}
     except (KeyError, TypeError, IndexError, AttributeError):
@@ -129,7 +129,9 @@ def _without_blank_rows(position: Position, rows: int, table: Table) -> Position
         return position
     left = positions_left(rows, position.legs)
     spans = [left.starts.tolist(), left.sizes.tolist()]
-    recipe = blank_rows.BlankRowsRecipe(**asdict(position.recipe), left=spans)
+    recipe = blank_rows.BlankRowsRecipe(
+        **asdict(position.recipe), has_blanks=rows > len(table), left=spans
+    )
     done, _ = recipe.parts(table, position.epoch)
     row_by_row = replace(position.legs[-1].batching, batch_size=1, world_size=1)
     return replace(position, legs=(Leg(row_by_row, len(done)),), recipe=recipe)

@@ -18,7 +18,7 @@ from qloader.data.columns.batches import (
 )
 from qloader.data.columns.choice import Columns
 from qloader.data.sources.fingerprint import checksum, digest_rows
-from qloader.data.sources.originals import Original
+from qloader.data.sources.originals import Originals
 from qloader.data.sources.origins import Origin
 from qloader.data.spans import Rows, Spans, count_below, is_one_run, shifted
 from qloader.errors import InputError
@@ -68,7 +68,8 @@ class BuiltinSource(Source):
     view_rows: np.ndarray | None = None  # the rows of the user's own view, such as a `Subset`
     batch_container: type | None = None  # the type of the user's rows, if `scan` gives another
     frame_columns: Mapping[Hashable, list[Hashable]] = {}  # of each column that is a data frame
-    originals: Mapping[Hashable, Original] = {}  # of the columns that the user could change unseen
+    originals: Sequence[Originals] = ()  # of the columns that the user could change unseen
+    blank_rows: Sequence[int] = ()  # a text file's last lines that are no rows; see `text.pieces`
     numberings: tuple[Any, ...] = ()  # those that `class_encode` has applied
     has_random_access = False  # whether `take_rows` works
     skips_gaps = False  # whether `scan_rows` passes over the row groups that it does not need
@@ -100,6 +101,11 @@ class BuiltinSource(Source):
 
     def check_unchanged(self) -> None:
         """Raise if the rows come from a file that has changed. This may ask a server."""
+
+    def check_originals(self, names: list[Hashable]) -> None:
+        """Raise if the user has changed one of these columns in a way that no read would show."""
+        for originals in self.originals:
+            originals.check(names)
 
     def check_mapping(self) -> None:
         """Raise if batches are views of a file that has changed."""
@@ -142,10 +148,6 @@ class BuiltinSource(Source):
     def is_read_on_demand(self, names: list[Hashable]) -> bool:
         """Whether rows are best fetched in the order of the batches, with no buffer."""
         return False
-
-    def blank_rows(self) -> list[int]:
-        """A text file's last lines of bare separators, counted for each piece from its last row."""
-        return []
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         """Refuse rows far larger than these columns' sizes, if that shows without decoding."""

@@ -62,7 +62,11 @@ class Chain:
         """The rows at which decoding can start, and the end. None where it can start anywhere."""
         if all(source.row_groups is None for source in self.sources):
             return None
-        return edges_of(np.concatenate(list(map(_group_sizes, self.sources))))
+        return edges_of(np.concatenate(self.group_sizes()))
+
+    def group_sizes(self) -> list[Any]:
+        """The rows in each group of each source."""
+        return list(map(_group_sizes, self.sources))
 
     def visible_rows(self) -> Rows:
         """All rows, or of a user's own view those that it lists."""
@@ -138,12 +142,8 @@ class Chain:
         _results([source.check_unchanged for source in self.sources])
 
     def check_originals(self, names: list[Hashable]) -> None:
-        """Raise if the user has changed one of these columns in a way that no read would show."""
-        used = set(names)
         for source in self.sources:
-            for name, original in source.originals.items():
-                if name in used:
-                    original.check()
+            source.check_originals(names)
 
     def check_mapping(self, numbers: Rows | Picked) -> None:
         """Raise if the rows of a piece are views of a file that has changed."""

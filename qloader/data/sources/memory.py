@@ -21,7 +21,7 @@ from qloader.data.columns.choice import Columns
 from qloader.data.columns.transformers import other_names_error
 from qloader.data.columns.values import as_values, number_type
 from qloader.data.sources.base import PROBE_ROWS, BuiltinSource
-from qloader.data.sources.originals import originals_of
+from qloader.data.sources.originals import Originals
 from qloader.data.sources.origins import Origin, in_memory
 from qloader.data.spans import Rows, by_stretch, edges_of, is_ascending
 from qloader.support.caching import cached_property
@@ -36,7 +36,7 @@ class ArraySource(BuiltinSource):
 
     def __init__(self, data: Any, view_rows: np.ndarray | None = None) -> None:
         self._given, self.view_rows = data, view_rows
-        self._owners = [data]  # the user's own objects, from which the columns were taken
+        self._owners = [data]  # the user's objects that hold the columns, until they are watched
         # Another kind of mapping, such as an open .npz file, may load a column at each look.
         is_lazy = isinstance(data, Mapping) and not isinstance(data, dict)
         self._columns = {} if is_lazy else columns_of(data)
@@ -47,8 +47,8 @@ class ArraySource(BuiltinSource):
     def data(self) -> Any:
         """This waits for the choice of columns, since a dict may also hold other things."""
         batch = as_batch(self._given)
-        for owner in self._owners:
-            self.originals = {**originals_of(owner, columns_of(batch)), **self.originals}
+        watched = [Originals(owner, columns_of(batch)) for owner in self._owners]
+        self.originals, self._owners = [*self.originals, *watched], []
         return batch
 
     @cached_property
@@ -153,7 +153,7 @@ def frame_source(frame: Any) -> BuiltinSource:
     # Arrow has no place for other names, or for objects.
     fits = all(isinstance(name, str) and hasattr(c, "type") for name, c in columns.items())
     source = ArrowSource(pa.table(columns), is_editable=True) if fits else ArraySource(columns)
-    source.originals = originals_of(frame, columns)
+    source.originals = [Originals(frame, columns)]
     return source
 
 

@@ -4,52 +4,90 @@ An edit to an array reaches them, as they are views of it. A column that is repl
 does an edit to a column that had to be copied, such as a list.
 """
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from qloader.data.columns.batches import as_batch, from_series
-from qloader.data.columns.values import as_objects
+from qloader.data.columns.values import (
+    as_objects,
+    as_row,
+    as_values,
+    fixed_width_values,
+    holds_objects,
+    number_type,
+)
 from qloader.data.sources.fingerprint import checksum, digest_rows
 from qloader.errors import InputError
 from qloader.support.libraries import is_instance
 
+_FEW_ROWS = 4096  # up to so many, a copy of a frame's column costs less than a look at it in pandas
 
-class Original:
-    """One of the user's columns, beside the one that the loader made of it."""
 
-    def __init__(self, owner: Any, name: Hashable, held: Any) -> None:
-        self._owner, self._name, self._held = owner, name, held
-        self._stamp, self._objects = _stamp(owner[name])
+class Originals:
+    """The user's own columns, beside those that the loader made of them and holds."""
 
-    def check(self) -> None:
-        """Raise if the two differ. A column that was removed has no new rows to give."""
-        if self._name not in _names(self._owner):
-            return
-        stamp, objects = _stamp(column := self._owner[self._name])
+    def __init__(self, owner: Any, held: Mapping[Hashable, Any]) -> None:
+        self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner), held
+        names: Iterable[Hashable] = self._columns
+        if is_instance(owner, "pandas.DataFrame"):
+            # Most of its columns may never be used, and only objects are slow to compare later.
+            names = owner.columns[owner.dtypes == np.dtype(object)]
+        self._stamps = {name: _stamp(self._columns[name]) for name in names if name in held}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A dict may also hold other things, which may be large or have no pickle."""
+        if isinstance(columns := self._columns, dict):
+            columns = {name: columns[name] for name in self._held if name in columns}
+        return vars(self) | {"_columns": columns}
+
+    def check(self, names: Iterable[Hashable]) -> None:
+        """Raise if one of these columns differs. One that was removed has no new rows to give."""
+        for name in names:
+            is_watched = name in self._held and name in self._columns
+            if is_watched and not self._is_followed(name):
+                raise InputError(
+                    f"Column {name!r} of the {self._kind} has changed since the source was opened. "
+                    "For the new rows, make a new loader, and any Data view too. To keep the old "
+                    "ones, give the loader a copy."
+                )
+
+    def _is_followed(self, name: Hashable) -> bool:
+        column, held = self._columns[name], self._held[name]
+        if _is_viewed_by(column, held):
+            return True
+        stamp, objects = _stamp(column)
+        before, objects_before = self._stamps.get(name, (None, None))
         if stamp is None:
-            is_same = column is self._objects
-        else:  # comparing the values is slow, so it waits for a sign of change
-            is_same = stamp == self._stamp or _digest(column) == digest_rows(self._held)
-        if not is_same:
-            raise InputError(
-                f"Column {self._name!r} of the {type(self._owner).__name__} has changed since the "
-                "source was opened. For the new rows, make a new loader, and any Data view too. "
-                "To keep the old ones, give the loader a copy."
-            )
-        self._stamp, self._objects = stamp, objects
+            return column is objects_before
+        # Comparing the values is slow, so it waits for a sign of change.
+        if stamp != before and not _are_equal(as_batch((column,))[0], held):
+            return False
+        self._stamps[name] = stamp, objects
+        return True
 
 
-def originals_of(owner: Any, held: Mapping[Hashable, Any]) -> dict[Hashable, Original]:
-    """The originals of those `held` columns that come from the owner."""
-    return {name: Original(owner, name, held[name]) for name in _names(owner) if name in held}
-
-
-def _names(owner: Any) -> Collection[Hashable]:
+def _columns_in(owner: Any) -> Any:
+    """What gives the user's columns by name or position, as they are at the time of asking."""
     if isinstance(owner, tuple):
-        return range(len(owner))
-    return owner if isinstance(owner, dict) or is_instance(owner, "pandas.DataFrame") else ()
+        return dict(enumerate(owner))
+    if is_instance(owner, "pandas.Series"):
+        return {0: owner}
+    return owner if isinstance(owner, dict) or is_instance(owner, "pandas.DataFrame") else {}
+
+
+def _is_viewed_by(column: Any, held: Any) -> bool:
+    """Whether Arrow's numbers are those of a pandas column, in the same memory."""
+    if not (isinstance(held, pa.Array) and is_instance(column, "pandas.Series")):
+        return False
+    if not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf") or held.null_count:
+        return False
+    values, memory = column.values, fixed_width_values(held)
+    place = None if memory is None else (memory.address, memory.size)
+    is_alike = values.flags.c_contiguous and held.type == pa.from_numpy_dtype(values.dtype)
+    return is_alike and place == (values.ctypes.data, values.nbytes)
 
 
 def _stamp(column: Any) -> tuple[object, object]:
@@ -58,19 +96,34 @@ def _stamp(column: Any) -> tuple[object, object]:
     A column that is used as it is needs no such value.
     """
     if is_instance(column, "pandas.DataFrame"):
+        kinds = set(column.dtypes) if len(column) <= _FEW_ROWS else {None}
+        if all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
+            return checksum(column.to_numpy()), None
         stamps = [_stamp(series) for _, series in column.items()]
         return [stamp for stamp, _ in stamps], stamps
     if isinstance(column, list):
         return checksum(objects := as_objects(column)), objects
     if not is_instance(column, "pandas.Series"):
         return None, column
-    is_numpy = isinstance(column.dtype, np.dtype)
-    values = column.to_numpy() if is_numpy else from_series(column)
+    if is_instance(column.array, "pandas.arrays.ArrowExtensionArray"):
+        # An edit replaces Arrow's array, and a list compares its items by identity first.
+        return [column.array.__arrow_array__()], None
+    values = column.to_numpy() if isinstance(column.dtype, np.dtype) else from_series(column)
     if not isinstance(values, np.ndarray):
         # Arrow's arrays compare by value, but may be views that an edit changes too.
         return [values, checksum(values)], None
-    return checksum(values), values.copy() if values.dtype == object else None
+    return [values.dtype, checksum(values)], values.copy() if values.dtype == object else None
 
 
-def _digest(column: Any) -> bytes:
-    return digest_rows(*as_batch((column,)))
+def _are_equal(one: Any, other: Any) -> bool:
+    """Arrow compares far faster than a digest is made, but its NaN is unequal to itself."""
+    is_arrow = type(one) is type(other) and isinstance(one, pa.Array | pa.ChunkedArray)
+    return (is_arrow and one.equals(other)) or _content(one) == _content(other)
+
+
+def _content(column: Any) -> object:
+    """A digest leaves out the type, and objects that are neither text nor numbers."""
+    values = as_values(column)
+    objects = (row for row in values if not isinstance(row, str)) if holds_objects(values) else ()
+    others = [repr(row) for row in objects if as_row(row) is None]
+    return len(values), str(number_type(values)), digest_rows(values), others

@@ -55,6 +55,14 @@ class SampleSource(BuiltinSource):
     def is_read_on_demand(self, names: list[Hashable]) -> bool:
         return not self.is_stable  # so that a shuffled epoch starts at once
 
+    def check_originals(self, names: list[Hashable]) -> None:
+        if len(self.dataset) != self.rows:
+            raise InputError(
+                f"The {type(self.dataset).__name__} had {self.rows} rows when the source was "
+                f"opened, and now has {len(self.dataset)}. Make a new loader, and any Data view "
+                "too."
+            )
+
     def origins(self, rows: Rows) -> Iterator[Origin]:
         return _origins(self.dataset, np.asarray(rows))
 

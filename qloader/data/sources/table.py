@@ -94,10 +94,15 @@ class Table:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """A few JSON values that change with the data, but not with the folder that holds it."""
+        # Release 0.2 numbered blank rows too, so its checkpoints must not pass for current ones.
+        blank_rows = sum(sum(source.blank_rows) for source in self.chain.sources)
+        return self.identity_of(self.selection) | ({"blank_rows": blank_rows} if blank_rows else {})
+
+    def identity_of(self, selection: Selection) -> dict[str, Any]:
         content = self.chain.digest(self.converter.names, self.converter.working_bytes)
         if self.is_chosen:
-            content = short_hash([content.encode(), self.selection.digest()])
-        return {"width": self.converter.width, "rows": len(self), "content": content}
+            content = short_hash([content.encode(), selection.digest()])
+        return {"width": self.converter.width, "rows": len(selection), "content": content}
 
     @cached_property
     def sample_digests(self) -> dict[str, str]:

@@ -117,7 +117,8 @@ _SHARED = (
     *("given", "file_name", "row_groups", "view_rows", "batch_container", "frame_columns"),
     *("has_random_access", "is_stable", "is_editable", "is_thread_safe", "is_remote", "skips_gaps"),
     *("origins", "version", "samples", "is_read_on_demand", "check_unchanged"),
-    *("check_mapping", "check_sizes", "stored_bytes", "held_bytes", "originals"),
+    *("check_mapping", "check_sizes", "stored_bytes", "held_bytes", "blank_rows"),
+    "check_originals",
 )
 
 

@@ -31,6 +31,7 @@ def row_values(
     step: int | None = None,
 ) -> np.ndarray:
     """A value for each row of the selection, from batches of `step` rows of the named columns."""
+    chain.check_originals(names)
     rows, places = selection.distinct
     values = np.empty(len(rows), row_type)
     if not len(rows):

@@ -52,6 +52,8 @@ TABLES = [c for c in SAVED if "rows" in c["state"]["data"] and c["kind"] != "dat
 TABLES = [case for case in TABLES if not case["settings"].get("drop_last")]
 SAVED_2 = list(map(json.loads, (cases2.FOLDER / "checkpoints.jsonl").read_text().splitlines()))
 BLANK_ROWS = list(map(json.loads, blank_rows.SAVED.read_text().splitlines()))
+FIRST_ROWS = next(case for case in BLANK_ROWS if case["kind"] == "first rows")
+BLANK_ROWS = [case for case in BLANK_ROWS if case["kind"] != "first rows"]
 TABLES_2 = [case for case in SAVED_2 if "length" not in case["state"]["data"]]
 TABLES_2 = [case for case in TABLES_2 if not case["settings"].get("drop_last")]
 
@@ -176,11 +178,17 @@ def test_a_version_2_checkpoint_that_counted_bare_separators_has_its_rows_left(c
         left += blank_rows.ids_of(islice(loader, 1))
         again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
         left += blank_rows.ids_of(again)
-    assert sorted(case["seen"] + left) == every
+    assert sorted(case["seen"] + left) == sorted(every)
     assert case["left"] in (None, left)
 
     (fresh := blank_rows.loader(kind, rank, scratch, **settings)).set_epoch(3)
     assert blank_rows.ids_of(again) == blank_rows.ids_of(fresh)
+
+
+def test_a_checkpoint_of_positions_that_are_other_rows_without_the_separators_is_refused(scratch):
+    loader = blank_rows.loader("first rows", 0, scratch, **FIRST_ROWS["settings"])
+    with pytest.raises(ValueError, match="data blank_rows: saved None, current 7"):
+        loader.load_state_dict(FIRST_ROWS["state"])
 
 
 def test_a_checkpoint_with_more_rows_than_the_bare_separators_explain_is_refused(scratch):

@@ -3,16 +3,19 @@
 import pickle
 import time
 from contextlib import suppress
+from datetime import date
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import pytest
 import torch
 from pyarrow import feather, table
 from reading import write
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from torch.utils.data import DataLoader
 
-from qloader import Data, QloaderError, QuantumDataLoader, mix
+from qloader import Data, QloaderError, QuantumDataLoader, QuantumDataset, mix
 from qloader.errors import InputError
 
 KINDS = {
@@ -62,6 +65,14 @@ def edit_item(data):
     (data["y"] if isinstance(data, dict) else data[1])[2] = 0
 
 
+def retype_y(data):
+    data["y"] = data["y"].astype(float)
+
+
+def reverse_y(data):
+    data["y"].reverse()
+
+
 def edit_shared_y(data):
     _ = data["y"]  # while this lives, pandas copies the column before an edit
     edit_y(data)
@@ -74,6 +85,7 @@ def frame_of(y):
 CHANGES = {
     "frame": (lambda: frame_of(range(4)), replace_y),
     "frame, +=": (lambda: frame_of(range(4)), add_to_y),
+    "frame, another type": (lambda: frame_of([0, 0, 0, 0]), retype_y),
     "frame, shared": (lambda: frame_of(range(4)), edit_shared_y),
     "frame of arrays": (lambda: frame_of(range(4)).assign(x=list(np.ones((4, 2)))), replace_y),
     "booleans": (lambda: frame_of([True, True, False, False]), edit_y),
@@ -90,8 +102,13 @@ CHANGES = {
     "arrow": (lambda: frame_of(pd.array([0, 1, 2, 3], "int64[pyarrow]")), edit_y),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
+    "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
     "list in a tuple": (lambda: (np.ones(4), [0, 1, 2, 3]), edit_item),
     "frame in a tuple": (lambda: (np.ones(4), frame_of(range(4))), lambda pair: edit_y(pair[1])),
+    "frame with booleans in a tuple": (
+        lambda: (np.ones(4), frame_of([True, True, False, False])),
+        lambda pair: edit_y(pair[1]),
+    ),
 }
 
 
@@ -132,6 +149,57 @@ def test_a_frame_that_goes_to_a_transformer_by_name_is_watched():
     replace_y(x)
     with pytest.raises(InputError, match="'y' of the DataFrame has changed"):
         next(iter(loader))
+
+
+def test_a_series_whose_values_are_replaced_is_an_error():
+    loader = QuantumDataLoader(series := pd.Series([1.0, 2.0]), None)
+    series += 1
+    with pytest.raises(InputError, match="of the Series has changed"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("change", [list.pop, lambda samples: samples.append((3.0, 2))])
+def test_samples_whose_number_changes_are_an_error(change):
+    loader = QuantumDataLoader(samples := [(1.0, 0), (2.0, 1)], None)
+    change(samples)
+    with pytest.raises(InputError, match=rf"list had 2 rows .* now has {len(samples)}"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda data: data.to_numpy("y"),
+        lambda data: data.classes("y"),
+        lambda data: data.filter(pc.field("y") > 5),
+        lambda data: data.split(0.5, 0.5, stratify="y"),
+    ],
+)
+def test_a_view_does_not_work_from_a_column_that_was_replaced(use):
+    data = Data(frame := frame_of(range(4)))
+    replace_y(frame)
+    assert data.to_numpy("x").tolist() == [[1.0]] * 4
+    with pytest.raises(InputError, match="'y' of the DataFrame has changed"):
+        use(data)
+
+
+def test_a_loader_pickles_without_what_else_its_dict_holds():
+    data = {"x": np.ones(2), "y": [0, 1], "hook": lambda: None}
+    loader = QuantumDataLoader(data, None, features="x", keep="y")
+    assert [batch["y"].tolist() for batch in pickle.loads(pickle.dumps(loader))] == [[0, 1]]
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_workers_give_a_replaced_column_or_an_error(is_persistent):
+    dataset = QuantumDataset(frame := frame_of(range(4)), None, features="x")
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, persistent_workers=is_persistent)
+    assert [batch["y"].tolist() for batch in [*loader, *loader]] == [[0, 1, 2, 3]] * 2
+    replace_y(frame)
+    if is_persistent:
+        with pytest.raises(InputError, match="'y' of the DataFrame has changed"):
+            list(loader)
+    else:
+        assert [batch["y"].tolist() for batch in loader] == [[10, 11, 12, 13]]
 
 
 def test_a_file_that_is_rewritten_between_epochs_is_an_error(tmp_path):

@@ -19,7 +19,7 @@ from qloader.data.sources.files.dialect import MARKS, number_pattern
 from qloader.data.sources.files.file import File, mapped
 from qloader.data.sources.files.ipc import PackedSource
 from qloader.data.sources.files.parser import TEXT, Parser
-from qloader.data.sources.files.text import TextOptions, blank_rows
+from qloader.data.sources.files.text import TextOptions
 from qloader.errors import InputError, RowError
 
 _MOST_MAPPED_BYTES = 2**24  # a larger file is held open, as its mapped pages would stay resident
@@ -39,6 +39,7 @@ class CsvSource(PackedSource):
             super().__init__(parser.schema, mapped(path) if is_small else pa.OSFile(path), None)
         self._file, self._options, self.dialect = file, options, parser.dialect
         self._text_bytes, self.row_groups = parser.text_bytes, parser.row_groups
+        self.blank_rows = parser.blank_rows
 
         # A column with neither a name nor values is a spacer, or follows a last separator.
         header, fields = self.dialect.names, list(self.schema)
@@ -58,9 +59,6 @@ class CsvSource(PackedSource):
             self._refuse_undecoded(name)
         for batch in super().scan(start, stop, [self._places[name] for name in names], step):
             yield self._named(batch, names)
-
-    def blank_rows(self) -> list[int]:
-        return blank_rows(self._file, self._options, self.dialect.sep)
 
     def stored_bytes(self, name: Hashable) -> int:
         return self._text_bytes.get(self._places.get(name, ""), 0)

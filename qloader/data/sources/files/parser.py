@@ -45,6 +45,7 @@ class Parser:
 
     def write(self, path: str) -> bool:
         """Write the rows as an Arrow file, or else widen `schema` to fit all and return False."""
+        self.blank_rows: list[int] = []
         groups, rows = self._groups(), 0
         first = [self._parsed(self.schema, next(groups, [b""]))]
         self.schema = schema = first[0][0].schema
@@ -70,7 +71,8 @@ class Parser:
         return self.schema is schema
 
     def _groups(self) -> Iterator[list[bytes]]:
-        pieces = text.pieces(self._file, self._options, self.dialect.start, self.dialect.sep)
+        start, sep = self.dialect.start, self.dialect.sep
+        pieces = text.pieces(self._file, self._options, start, sep, self.blank_rows)
         return iter(lambda: list(islice(pieces, self._joined)), [])
 
     def _parsed(self, schema: pa.Schema, pieces: list[bytes]) -> Parsed:

@@ -82,7 +82,8 @@ class FileSource(BuiltinSource):
     def _wrap(self, source: BuiltinSource) -> None:
         self._source, self.rows, self.row_groups = source, len(source), source.row_groups
         self.is_remote, self.has_random_access = not self._file.is_local, source.has_random_access
-        self.skips_gaps, example = source.skips_gaps, source.example_batch
+        self.skips_gaps, self.blank_rows = source.skips_gaps, source.blank_rows
+        example = source.example_batch
         names = example.schema.names if isinstance(example, pa.Table) else example
         self._partition = {
             name: value
@@ -117,10 +118,6 @@ class FileSource(BuiltinSource):
     def check_mapping(self) -> None:
         if not isinstance(self._source, ParquetSource):
             self._file.check_unchanged()
-
-    def blank_rows(self) -> list[int]:
-        with self._file.reading():
-            return self._source.blank_rows()
 
     def check_sizes(self, sizes: Mapping[Hashable, int]) -> None:
         self._source.check_sizes(sizes)

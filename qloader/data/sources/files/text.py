@@ -105,14 +105,17 @@ def first_lines(file: File, options: TextOptions) -> dict[int, str]:
     return lines
 
 
-def pieces(file: File, options: TextOptions, start: int, sep: str) -> Iterator[bytes]:
+def pieces(
+    file: File, options: TextOptions, start: int, sep: str, blank_rows: list[int]
+) -> Iterator[bytes]:
     """Yield the text of each row group, from line `start` on.
 
-    Lines of bare separators at the end, which spreadsheets leave, are not rows.
+    Lines of bare separators at the end, which spreadsheets leave, are not rows. Their number in
+    the last piece with a value, and in each piece after it, is added to `blank_rows`.
     """
     skipped, line = options.skipped, 0
     end = max(start, max(skipped, default=-1) + 1 if isinstance(skipped, set) else len(skipped))
-    filler = _filler(sep)
+    filler = b" \t\r\n\x1a" + (b"" if sep == BLANKS else sep.encode())
     held: list[bytes] = []  # the last piece with a value, and any after it
     for piece in _cut(_as_utf8(file, options)):
         if line < end:
@@ -124,21 +127,10 @@ def pieces(file: File, options: TextOptions, start: int, sep: str) -> Iterator[b
             held.clear()
         held.append(piece)
     if held and (size := len(held[0].rstrip(filler))):
-        yield held[0][:size] + re.split(b"[\r\n\x1a]", held[0][size:], maxsplit=1)[0] + b"\n"
-
-
-def blank_rows(file: File, options: TextOptions, sep: str) -> list[int]:
-    """Count the lines that `pieces` leaves out: in the last piece with a value, and each after."""
-    counts: list[int] = []
-    for piece in _cut(_as_utf8(file, options)):
-        size = len(piece.rstrip(_filler(sep)))
-        lines = piece[size:].rstrip(b"\x1a").splitlines()[bool(size) :]
-        counts = [*([] if size else counts), sum(map(bool, lines))]
-    return counts
-
-
-def _filler(sep: str) -> bytes:
-    return b" \t\r\n\x1a" + (b"" if sep == BLANKS else sep.encode())
+        size += len(re.split(b"[\r\n\x1a]", held[0][size:], maxsplit=1)[0])
+        for rest in (held[0][size:], *held[1:]):
+            blank_rows.append(sum(map(bool, rest.rstrip(b"\r\n\x1a").splitlines())))
+        yield held[0][:size] + b"\n"
 
 
 def _as_utf8(file: File, options: TextOptions) -> IO[bytes]:
