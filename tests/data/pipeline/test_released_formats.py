@@ -185,6 +185,14 @@ def test_a_version_2_checkpoint_that_counted_bare_separators_has_its_rows_left(c
     assert blank_rows.ids_of(again) == blank_rows.ids_of(fresh)
 
 
+def test_a_checkpoint_between_epochs_that_counted_bare_separators_starts_its_epoch(scratch):
+    state, settings = BLANK_ROWS[1]["state"], BLANK_ROWS[1]["settings"]
+    loader, fresh = (blank_rows.loader("short", 0, scratch, **settings) for _ in range(2))
+    loader.load_state_dict(state | {"batch": 0, "order": {}})
+    fresh.set_epoch(2)
+    assert blank_rows.ids_of(loader) == blank_rows.ids_of(fresh)
+
+
 def test_a_checkpoint_of_positions_that_are_other_rows_without_the_separators_is_refused(scratch):
     loader = blank_rows.loader("first rows", 0, scratch, **FIRST_ROWS["settings"])
     with pytest.raises(ValueError, match="data blank_rows: saved None, current 7"):
