@@ -60,7 +60,8 @@ class Spill:
         first, last = int(piece.numbers[0]), int(piece.numbers[-1])
         for parts in self._wanted(first, last + 1):
             numbers = np.asarray(joined([self._windows[window][a:b] for window, a, b in parts]))
-            block = self._table.convert(Piece(numbers, pick_rows(piece.batch, numbers - first)))
+            places = count_below(piece.numbers, numbers)  # a piece may pass over row groups
+            block = self._table.convert(Piece(numbers, pick_rows(piece.batch, places)))
             self._table.chain.check_mapping(numbers)
             self._store(replace(block, numbers=Spans.between(0, len(block))), parts)
 

@@ -258,3 +258,10 @@ def test_an_npz_file_of_dicts_says_so(tmp_path):
     refusal(npz(tmp_path / "a", {"train": {"x": X}}), "a.npz", "Python objects")
     refusal(npz(tmp_path / "a", {"train": {"x": X}, "y": IDS}), "Python objects", features="train")
     assert_reads(npz(tmp_path / "a", {"x": X, "label": IDS, "settings": {"a": 1}}))
+
+
+def test_chunks_that_are_dealt_to_several_pools_give_every_row_once(tmp_path):
+    ids = np.arange(1200)
+    path = hdf5(tmp_path / "a", {"x": ids / 2, "id": ids}, chunk_rows=3)
+    batches = list(QuantumDataLoader(path, None, features="x", shuffle=True, buffer_bytes=2000))
+    assert sorted(row for batch in batches for row in batch["id"].tolist()) == ids.tolist()
