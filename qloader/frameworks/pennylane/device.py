@@ -21,6 +21,7 @@ from qloader.frameworks.pennylane.decomposition import is_accepted
 from qloader.frameworks.pennylane.execution import Options, Task, one_or_all, run
 from qloader.frameworks.pennylane.gradients import as_tensor
 from qloader.frameworks.pennylane.plans import DeviceSettings
+from qloader.frameworks.pennylane.postselection import GUARDED, trains_postselection
 from qloader.frameworks.pennylane.preparation import prepare, require_pure
 from qloader.frameworks.pennylane.rules import RULES, UnsupportedError
 from qloader.frameworks.pennylane.steps import rebound
@@ -84,7 +85,11 @@ class _Device(Device):
         is_extended = type(self).preprocess_transforms is not _Device.preprocess_transforms
         keeps = circuit is not None and not is_extended
         changes: dict[str, Any] = {"device_options": {_KEEPS_TEMPLATES: keeps}}
-        if config.gradient_method in _OWN_GRADIENTS:
+        is_own = config.gradient_method in _OWN_GRADIENTS
+        if guarded := GUARDED.get(config.gradient_method):
+            changes["gradient_method"] = guarded
+            is_own = circuit is not None and not circuit.shots and trains_postselection(circuit)
+        if is_own:
             changes |= {"gradient_method": "backprop", "use_device_gradient": True}
         elif keeps and self._takes_own_arrays(config, circuit):
             changes["convert_to_numpy"] = False

@@ -212,6 +212,49 @@ def test_postselection(rows):
     torch.testing.assert_close(both(noisy, 2, "mixed")[0](x), both(postselected, None)[1](x))
 
 
+POSTSELECTIONS = [
+    lambda: qml.measure(1, postselect=1),
+    lambda: qml.Projector([1], 1),
+    lambda: qml.adjoint(qml.Projector([1], 1)),
+    lambda: (qml.cond(qml.measure(1), qml.X)(3), qml.measure(3, postselect=1)),
+]
+
+
+def heralded(x, w, postselect):
+    """Wire 1 is 1 with amplitude sin(0.25) where wire 0 is 0, and with sin(0.75) where it is 1."""
+    qml.RY(x, 0), qml.CRY(1.0, [0, 1]), qml.RY(0.5, 1), qml.RY(w, 2), postselect()
+    return qml.expval(qml.Z(0) + qml.Z(2))
+
+
+def heralded_formula(x, w):
+    zero, one = (torch.cos(x / 2) * np.sin(0.25)) ** 2, (torch.sin(x / 2) * np.sin(0.75)) ** 2
+    return (zero - one) / (zero + one) + torch.cos(w)
+
+
+@pytest.mark.parametrize("kind", OURS)
+@pytest.mark.parametrize("diff_method", ["parameter-shift", "direct-hadamard"])
+@pytest.mark.parametrize("postselect", POSTSELECTIONS)
+def test_a_shifted_gradient_through_a_postselection(postselect, diff_method, kind):
+    qnode = qml.QNode(heralded, OURS[kind](), diff_method=diff_method)
+    x, w = angles(2).requires_grad_()
+    expected = torch.autograd.grad(heralded_formula(x, w), (x, w))
+    torch.testing.assert_close(torch.autograd.grad(qnode(x, w, postselect), (x, w)), expected)
+    found = qml.grad(qnode)(*(qml.numpy.array(each.item()) for each in (x, w)), postselect)
+    np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("postselect", POSTSELECTIONS)
+def test_with_shots_only_a_gate_that_leads_to_a_postselection_has_no_gradient(postselect):
+    qnode = qml.QNode(heralded, OURS["qubit"](seed=0), shots=100_000)
+    x, w = torch.tensor(0.7), torch.tensor(0.4, requires_grad=True)
+    (slope,) = torch.autograd.grad(qnode(x, w, postselect), w)
+    np.testing.assert_allclose(slope, -np.sin(0.4), atol=0.05)
+    result = qnode(x.requires_grad_(), w, postselect)
+    np.testing.assert_allclose(result.item(), heralded_formula(x, w).item(), atol=0.05)
+    with pytest.raises(qml.exceptions.DeviceError, match="before a postselection"):
+        result.backward()
+
+
 @pytest.mark.parametrize("observable", [None, qml.H(0)])
 @pytest.mark.parametrize(
     ("mode", "angle", "least", "most"),
