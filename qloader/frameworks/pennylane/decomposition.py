@@ -10,9 +10,9 @@ from pennylane.operation import Channel, Operator
 from pennylane.ops import Adjoint, Controlled
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
-from torch import Tensor
 
 from qloader.frameworks.pennylane.arrays import real
+from qloader.frameworks.pennylane.rebinding import current
 from qloader.frameworks.pennylane.rules import COMPOSITES, GATES, RULES, TEMPLATES, UnsupportedError
 
 IDLE = frozenset({qml.Identity, qml.Snapshot})
@@ -73,20 +73,12 @@ def decomposed(op: Operator) -> Sequence[Operator]:
         return _as_phase_flip(op)
     if not _is_pauli_rotation(op):
         return op.decomposition()
-    ((word, weight),) = pauli_terms(op.base).items()
+    ((word, weight),) = current(op.base).pauli_rep.items()
     time = op.param if isinstance(op, qml.ops.Evolution) else 1j * op.coeff
     phase = real(time * weight)
     if not word:
         return [qml.GlobalPhase(phase), qml.Identity(op.wires)]
     return [qml.PauliRot(2 * phase, "".join(word.get(w, "I") for w in op.wires), op.wires)]
-
-
-def pauli_terms(op: Operator) -> Any:
-    """Its `pauli_rep`, which PennyLane finds only once, although an optimizer changes tensors."""
-    if op.pauli_rep and any(isinstance(each, Tensor) for each in op.data):
-        with qml.QueuingManager.stop_recording():
-            op = qml.ops.functions.bind_new_parameters(op, op.data)
-    return op.pauli_rep
 
 
 def _as_phase_flip(op: qml.PauliError) -> list[Operator]:

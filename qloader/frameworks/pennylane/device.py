@@ -23,8 +23,8 @@ from qloader.frameworks.pennylane.gradients import as_tensor
 from qloader.frameworks.pennylane.plans import DeviceSettings
 from qloader.frameworks.pennylane.postselection import GUARDED, trains_postselection
 from qloader.frameworks.pennylane.preparation import prepare, require_pure
+from qloader.frameworks.pennylane.rebinding import rebound
 from qloader.frameworks.pennylane.rules import RULES, UnsupportedError
-from qloader.frameworks.pennylane.steps import rebound
 from qloader.support.devices import parse_device
 from qloader.support.libraries import is_instance
 

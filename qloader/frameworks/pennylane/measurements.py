@@ -19,7 +19,6 @@ from torch import Tensor
 
 from qloader.circuits.prepared import Reading
 from qloader.frameworks.pennylane.arrays import beside, is_constant, library_of, like, real
-from qloader.frameworks.pennylane.decomposition import pauli_terms
 
 QubitOf = Mapping[Hashable, int]
 Finish = Callable[[dict[Any, Any]], Any]  # from each reading's and each word's values
@@ -32,7 +31,7 @@ def pauli_sum(measurement: MeasurementProcess, qubit_of: QubitOf) -> dict[str, A
     """The weight of each word, where this is the expectation of a sum of Pauli words."""
     if type(measurement) is not ExpectationMP or (observable := measurement.obs) is None:
         return None
-    if not (terms := pauli_terms(observable)):
+    if not (terms := observable.pauli_rep):
         return None
     problem = f"The observable {observable.name} is not Hermitian, so it has no real expectation."
     weights = {}

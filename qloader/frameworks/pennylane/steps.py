@@ -28,6 +28,7 @@ from qloader.frameworks.pennylane.arrays import (
 )
 from qloader.frameworks.pennylane.decomposition import IDLE, decomposed, is_accepted
 from qloader.frameworks.pennylane.gradients import on_autograd
+from qloader.frameworks.pennylane.rebinding import rebound
 from qloader.frameworks.pennylane.rules import GATES, RULES, TEMPLATES, UnsupportedError
 
 # The kinds of step that have no rule. Each takes one matrix, unless its options hold a constant.
@@ -163,15 +164,6 @@ def _matrix_of(op: Operator) -> Any:
         return [rebound(op, [row[0] for row in rows]).matrix()[None]]
 
     return on_autograd(in_torch, *(anp.expand_dims(each, 0) for each in data))[0][0]
-
-
-def rebound(op: Operator, data: Sequence[Any]) -> Operator:
-    """The operation with other numbers."""
-    if not data:
-        return op
-    if isinstance(op, qml.ops.Evolution):  # PennyLane's rule expects the Hamiltonian's numbers too
-        return qml.ops.Evolution(op.base, *data)
-    return qml.ops.functions.bind_new_parameters(op, data)
 
 
 def named(error: Exception, name: str, wires: Iterable[Hashable]) -> UnsupportedError:

@@ -512,3 +512,40 @@ def test_operators_that_are_made_once_follow_their_trained_weights(kind):
         (slope,) = torch.autograd.grad(value := energy(), weight)
         expected = [w * np.sin(w) + 1, np.sin(w) + w * np.cos(w)]
         np.testing.assert_allclose([value.item(), slope.item()], expected)
+
+
+WEIGHTED = {
+    "factor": lambda w: w * qml.Z(0),
+    "nested sum": lambda w: 2.0 * (w * qml.X(0) + qml.Z(0)) + qml.Z(0) @ qml.Z(1),
+    "product": lambda w: qml.prod(w * qml.Z(0), qml.Z(1)),
+    "hamiltonian": lambda w: qml.Hamiltonian([w, 0.3], [qml.X(0), qml.Z(0)]),
+    "with a matrix": lambda w: qml.Hamiltonian([w], [qml.Hermitian(np.diag([1.0, 3.0]), 0)]),
+}
+
+
+@pytest.mark.parametrize(("kind", "shots"), [("qubit", None), ("mixed", None), ("qubit", 10**5)])
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_an_observable_follows_the_data_that_it_is_assigned(name, kind, shots):
+    observable, new = WEIGHTED[name](0.5), WEIGHTED[name](-1.5)
+
+    @qml.qnode(OURS[kind](wires=2, seed=0))
+    def energy():
+        qml.RY(0.8, 0)
+        if kind == "mixed":
+            qml.BitFlip(0.0, 0)
+        return qml.expval(observable)
+
+    qml.set_shots(energy, shots)()
+    observable.data = new.data
+    state = np.kron([np.cos(0.4), np.sin(0.4)], [1, 0])
+    expected = (state @ qml.matrix(new, wire_order=[0, 1]) @ state).real
+    np.testing.assert_allclose(qml.set_shots(energy, shots)(), expected, atol=0.05 if shots else 0)
+
+
+def test_a_variance_and_a_rotation_follow_the_data_that_they_are_assigned():
+    generator, observable = 0.5 * qml.Y(0), 0.5 * qml.Z(0) + qml.Z(1)
+    rotation = qml.exp(generator, -0.5j)
+    qnode, _ = both(lambda: (qml.apply(rotation), qml.var(observable))[1], 2)
+    qnode()
+    generator.data, observable.data = (0.8,), (3.0,)
+    np.testing.assert_allclose(qnode(), (3 * np.sin(0.8)) ** 2)
