@@ -71,9 +71,10 @@ def decomposed(op: Operator) -> Sequence[Operator]:
         return [Adjoint(each) for each in decomposed(op.base)[::-1]]
     if type(op) is qml.PauliError:
         return _as_phase_flip(op)
+    op = current(op) if isinstance(op, qml.ops.Exp) else op
     if not _is_pauli_rotation(op):
         return op.decomposition()
-    ((word, weight),) = current(op.base).pauli_rep.items()
+    ((word, weight),) = op.base.pauli_rep.items()
     time = op.param if isinstance(op, qml.ops.Evolution) else 1j * op.coeff
     phase = real(time * weight)
     if not word:

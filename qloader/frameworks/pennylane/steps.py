@@ -28,7 +28,7 @@ from qloader.frameworks.pennylane.arrays import (
 )
 from qloader.frameworks.pennylane.decomposition import IDLE, decomposed, is_accepted
 from qloader.frameworks.pennylane.gradients import on_autograd
-from qloader.frameworks.pennylane.rebinding import rebound
+from qloader.frameworks.pennylane.rebinding import current, rebound
 from qloader.frameworks.pennylane.rules import GATES, RULES, TEMPLATES, UnsupportedError
 
 # The kinds of step that have no rule. Each takes one matrix, unless its options hold a constant.
@@ -152,7 +152,8 @@ class TapeSteps:
 
 
 def _matrix_of(op: Operator) -> Any:
-    """Under autograd it is made in torch, since some of PennyLane's matrices are wrong there."""
+    """Under autograd the matrix is made in torch, since some of PennyLane's are wrong there."""
+    op = current(op) if isinstance(op, qml.ops.Exp) else op
     if not op.has_matrix:
         return op.sparse_matrix().toarray()
     if library_of(data := [dense(each) for each in op.data]) is not anp:

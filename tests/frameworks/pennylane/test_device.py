@@ -518,6 +518,8 @@ WEIGHTED = {
     "factor": lambda w: w * qml.Z(0),
     "nested sum": lambda w: 2.0 * (w * qml.X(0) + qml.Z(0)) + qml.Z(0) @ qml.Z(1),
     "product": lambda w: qml.prod(w * qml.Z(0), qml.Z(1)),
+    "power": lambda w: qml.pow(w * qml.Z(0), 3),
+    "adjoint": lambda w: qml.adjoint(w * qml.Z(0)),
     "hamiltonian": lambda w: qml.Hamiltonian([w, 0.3], [qml.X(0), qml.Z(0)]),
     "with a matrix": lambda w: qml.Hamiltonian([w], [qml.Hermitian(np.diag([1.0, 3.0]), 0)]),
 }
@@ -542,10 +544,31 @@ def test_an_observable_follows_the_data_that_it_is_assigned(name, kind, shots):
     np.testing.assert_allclose(qml.set_shots(energy, shots)(), expected, atol=0.05 if shots else 0)
 
 
-def test_a_variance_and_a_rotation_follow_the_data_that_they_are_assigned():
-    generator, observable = 0.5 * qml.Y(0), 0.5 * qml.Z(0) + qml.Z(1)
-    rotation = qml.exp(generator, -0.5j)
-    qnode, _ = both(lambda: (qml.apply(rotation), qml.var(observable))[1], 2)
+@pytest.mark.parametrize("others", [[], [qml.Z(1)], [qml.Z(k) for k in range(1, 7)]])
+@pytest.mark.parametrize("exponential", [lambda h: qml.exp(h, -0.5j), lambda h: qml.evolve(h, 0.5)])
+def test_a_variance_and_a_generator_follow_the_data_that_they_are_assigned(exponential, others):
+    generator, observable = sum(others, 0.5 * qml.Y(0)), 0.5 * qml.Z(0) + qml.Z(1)
+    rotation = exponential(generator)
+    qnode, _ = both(lambda: (qml.apply(rotation), qml.var(observable))[1], 7)
     qnode()
     generator.data, observable.data = (0.8,), (3.0,)
     np.testing.assert_allclose(qnode(), (3 * np.sin(0.8)) ** 2)
+
+
+@pytest.mark.parametrize("is_list", [False, True])
+def test_a_shadow_follows_the_data_that_its_observable_is_assigned(is_list):
+    observable = 0.5 * qml.Z(0) + qml.Z(1)
+    given, device = [observable] if is_list else observable, OURS["qubit"](wires=2, seed=0)
+    observable.data = (3.0,)
+    found = qml.QNode(lambda: qml.shadow_expval(given, seed=0), device, shots=5000)()
+    np.testing.assert_allclose(found, 4, atol=0.3)
+
+
+def test_a_sum_with_an_exponential_trains():
+    def function(w):
+        qml.RY(0.8, 0), qml.BitFlip(0.0, 0)
+        return qml.expval(qml.exp(qml.s_prod(2 * w, qml.Z(0))) + qml.X(0))
+
+    w = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(both(function, 1, "mixed")[0](w), w)
+    np.testing.assert_allclose(slope, 2 * (np.sinh(0.6) + np.cosh(0.6) * np.cos(0.8)))
