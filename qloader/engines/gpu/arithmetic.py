@@ -63,6 +63,14 @@ def bit(index: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def parity(value: tl.tensor) -> tl.tensor:
+    """1 where an odd number of bits are set."""
+    value ^= value >> 16
+    value ^= value >> 8
+    return (0x6996 >> ((value ^ (value >> 4)) & 15)) & 1
+
+
+@triton.jit
 def spread(position: tl.tensor, LOW: tl.constexpr, GAP: tl.constexpr) -> tl.tensor:
     """Open a gap of GAP zero bits above the LOW lowest."""
     if GAP == 0:

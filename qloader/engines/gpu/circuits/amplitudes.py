@@ -50,14 +50,6 @@ def gather(value: Complex, index: tl.tensor) -> Complex:
 
 
 @triton.jit
-def parity(value: tl.tensor) -> tl.tensor:
-    """1 where an odd number of bits are set."""
-    value ^= value >> 16
-    value ^= value >> 8
-    return (0x6996 >> ((value ^ (value >> 4)) & 15)) & 1
-
-
-@triton.jit
 def row_and_tile(n: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Which tile of 2^TILE amplitudes is this program's, in states of n qubits."""
     bits = tl.maximum(n - TILE, 0)

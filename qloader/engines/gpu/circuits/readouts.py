@@ -7,7 +7,8 @@ word P: its flips f, its signs s, and how many Y it has, y. Then (Pψ)_b = (-i)^
 import triton
 import triton.language as tl
 
-from qloader.engines.gpu.circuits.amplitudes import Complex, load, parity, row_and_tile, store
+from qloader.engines.gpu.arithmetic import parity
+from qloader.engines.gpu.circuits.amplitudes import Complex, load, row_and_tile, store
 
 # A kernel's `readout` is one of these, or else the number of words.
 NOTHING, PROBABILITIES = tl.constexpr(0), tl.constexpr(-1)

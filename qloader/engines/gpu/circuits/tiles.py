@@ -8,15 +8,9 @@ the four values of the gate's two bits, so each thread has whole vectors to mult
 import triton
 import triton.language as tl
 
+from qloader.engines.gpu.arithmetic import parity
 from qloader.engines.gpu.circuits import routes
-from qloader.engines.gpu.circuits.amplitudes import (
-    Complex,
-    gather,
-    load,
-    parity,
-    row_and_tile,
-    store,
-)
+from qloader.engines.gpu.circuits.amplitudes import Complex, gather, load, row_and_tile, store
 from qloader.engines.gpu.circuits.readouts import NOTHING, read_kernel, seed_kernel
 from qloader.engines.gpu.circuits.vectors import concatenate, multiply, outer
 

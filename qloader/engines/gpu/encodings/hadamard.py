@@ -3,19 +3,13 @@
 import triton
 import triton.language as tl
 
-from qloader.engines.gpu.arithmetic import bit
+from qloader.engines.gpu.arithmetic import parity
 
 
 @triton.constexpr_function
 def damping(mask: int) -> float:
     """The power of two that scales a transform of these bits: 2^(-bits/2), rounded down."""
     return 0.5 ** ((mask.bit_count() + 1) // 2)
-
-
-@triton.jit
-def parity(value: tl.tensor) -> tl.tensor:
-    """1 where an odd number of the low six bits are set."""
-    return bit(0x96, (value ^ (value >> 3)) & 7)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ H·F·H. The first pass makes its tiles from the coefficients, and later passes 
 import triton
 import triton.language as tl
 
-from qloader.engines.gpu.arithmetic import cis, multiply, not_angle, report, spread
-from qloader.engines.gpu.encodings.hadamard import hadamard, halves, parity
+from qloader.engines.gpu.arithmetic import cis, multiply, not_angle, parity, report, spread
+from qloader.engines.gpu.encodings.hadamard import hadamard, halves
 from qloader.engines.gpu.encodings.phases import cross, outside, own, phase
 
 
