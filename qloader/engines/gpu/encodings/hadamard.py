@@ -20,6 +20,12 @@ def halves(value: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def double_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a·b in float64. Under the default precision, Triton 3.6 and 3.7 fail on gfx942."""
+    return tl.dot(a, b, input_precision="ieee")
+
+
+@triton.jit
 def _matrix(SIZE: tl.constexpr, MASK: tl.constexpr, REAL: tl.constexpr) -> tl.tensor:
     """H on the bits in MASK and the identity on the others. It is exact in float16."""
     i, j = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
@@ -32,7 +38,7 @@ def _matrix(SIZE: tl.constexpr, MASK: tl.constexpr, REAL: tl.constexpr) -> tl.te
 def _product(tile: tl.tensor, MASK: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
     matrix = _matrix(tile.shape[AXIS], MASK, tile.dtype)
     if tile.dtype == tl.float64:
-        return tl.dot(tile, matrix) if AXIS else tl.dot(matrix, tile)
+        return double_dot(tile, matrix) if AXIS else double_dot(matrix, tile)
     else:
         high, low = halves(tile)  # the small part goes first, as matrix units truncate their sums
         if AXIS:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from qloader.engines.gpu.arithmetic import cis, multiply, not_angle, parity, report, spread
-from qloader.engines.gpu.encodings.hadamard import hadamard, halves
+from qloader.engines.gpu.encodings.hadamard import double_dot, hadamard, halves
 from qloader.engines.gpu.encodings.phases import cross, outside, own, phase
 
 
@@ -73,7 +73,7 @@ def pass_kernel(
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a·b on the matrix units, to the operands' own precision."""
     if a.dtype == tl.float64:
-        return tl.dot(a, b)
+        return double_dot(a, b)
     else:
         a_high, a_low = halves(a)
         b_high, b_low = halves(b)
