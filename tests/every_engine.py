@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 from qloader import Circuit, encode
 from qloader.encoding.plan import Plan
 from qloader.engines.gpu import launch
-from qloader.engines.gpu.launch import Program
+from qloader.engines.gpu.launch import Launcher
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -73,7 +73,9 @@ def encode_on(engine, x, method, **arguments):
     with (
         mock.patch("qloader.encoding.plan.empty_rows", poisoned),
         mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run,
-        mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as call,
+        mock.patch.object(
+            Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
+        ) as call,
     ):
         states = encode(x, method, engine=engine, device=DEVICE, **arguments)
     assert run.call_args.args[0].engine == engine

@@ -113,7 +113,7 @@ def test_a_kernels_failure_is_not_swallowed():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     engine = "rocm" if torch.version.hip else "cuda"
     broken = mock.patch(
-        "qloader.engines.gpu.launch.Program.__call__", side_effect=OSError("broken")
+        "qloader.engines.gpu.launch.Launcher.__call__", side_effect=OSError("broken")
     )
     with broken, pytest.raises(OSError, match="broken"):
         encode([1, 2], "angle", engine=engine, device=device)

@@ -30,7 +30,7 @@ class CpuEngine(TorchEngine):
             case Normalize():
                 return encodings.write_normalized
             case Product():
-                return encodings.product_program(primitive)
+                return encodings.product_writer(primitive)
             case QuadraticPhase():
                 return encodings.quadratic_writer(primitive)
 
@@ -44,7 +44,7 @@ class CpuEngine(TorchEngine):
 
         if isinstance(primitive, Normalize):
             return encodings.normalized_gradient(x, grad)
-        return encodings.product_program(primitive).gradient(x, grad)
+        return encodings.product_writer(primitive).gradient(x, grad)
 
     def phase_moments(
         self, primitive: QuadraticPhase, layers: Iterable[tuple[Tensor, Tensor]]

@@ -70,7 +70,9 @@ class TritonEngine(Engine):
         return circuits.TritonSimulator(segment, chip, device)
 
     def gradient(self, primitive: Normalize | Product, x: Tensor, grad: Tensor) -> Tensor:
-        return _gradient_program(primitive, grad.dtype, x.device, self.amd, x.is_complex())(x, grad)
+        return _gradient_function(primitive, grad.dtype, x.device, self.amd, x.is_complex())(
+            x, grad
+        )
 
     def hadamard(self, states: Tensor) -> Tensor:
         num_qubits = states.shape[1].bit_length() - 1
@@ -100,7 +102,7 @@ def _writer(
 ) -> Writer:
     from qloader.engines.gpu import encodings, launch
 
-    return encodings.program(primitive, launch.Chip(dtype, amd, matrix_units), device)
+    return encodings.writer(primitive, launch.Chip(dtype, amd, matrix_units), device)
 
 
 @cache
@@ -108,11 +110,11 @@ def _hadamard_writer(n: int, dtype: torch.dtype, device: torch.device, amd: bool
     from qloader.engines.gpu import encodings, launch
 
     # Use butterflies. Matrix units take float16, whose range a gradient of any size could leave.
-    return encodings.hadamard_program(n, launch.Chip(dtype, amd, matrix_units=False), device)
+    return encodings.hadamard_writer(n, launch.Chip(dtype, amd, matrix_units=False), device)
 
 
 @cache
-def _gradient_program(
+def _gradient_function(
     primitive: Normalize | Product,
     dtype: torch.dtype,
     device: torch.device,
@@ -122,7 +124,7 @@ def _gradient_program(
     from qloader.engines.gpu import encodings, launch
 
     chip = launch.Chip(dtype, amd, matrix_units=False)
-    return encodings.gradient_program(primitive, chip, device, is_complex)
+    return encodings.gradient_function(primitive, chip, device, is_complex)
 
 
 class CudaEngine(TritonEngine):

@@ -116,7 +116,7 @@ class _Loaded(NamedTuple):
     constants: tuple[Any, ...]
 
 
-class Program:
+class Launcher:
     """Launches that together write one primitive. Calling it is an engine's `Writer`."""
 
     def __init__(self, launches: list[Launch], chip: Chip, device: torch.device) -> None:

@@ -53,7 +53,7 @@ def _floats(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else converted(x, x.dtype)
 
 
-class ProductProgram:
+class ProductWriter:
     def __init__(self, primitive: Product) -> None:
         n = primitive.num_qubits
         low_bits = max(min(n, 4), (n + 1) // 2)
@@ -76,7 +76,7 @@ class ProductProgram:
         return torch.from_numpy(result)
 
 
-product_program = cache(ProductProgram)
+product_writer = cache(ProductWriter)
 
 
 def _series(primitive: Product) -> np.ndarray:

@@ -39,7 +39,7 @@ class Kernel:
         return self.compiled
 
     def __call__(self, grid: tuple[int, int, int], first: Tensor, *others: Any) -> None:
-        """Call the launcher directly, as `Program` does. `compiled[grid]` takes twice as long."""
+        """Call the launcher directly, as `Launcher` does. `compiled[grid]` takes twice as long."""
         arguments, compiled = (first, *others), self.compiled
         if compiled is None:
             self.function[grid](*map(_real, arguments), **self.constants)

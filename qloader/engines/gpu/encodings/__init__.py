@@ -19,7 +19,7 @@ from qloader.engines.gpu.encodings import (
     product,
     product_gradient,
 )
-from qloader.engines.gpu.launch import Chip, Launch, Program
+from qloader.engines.gpu.launch import Chip, Launch, Launcher
 from qloader.primitives import Given, Normalize, OneHot, Primitive, Product, QuadraticPhase
 from qloader.primitives.norms import as_parts, from_parts
 from qloader.primitives.quadratic import coefficients
@@ -47,16 +47,16 @@ def gradient_launches(
     return product_gradient.launches(primitive, chip)
 
 
-def program(primitive: Primitive, chip: Chip, device: torch.device) -> Writer:
-    write = Program(launches(primitive, chip), chip, device)
+def writer(primitive: Primitive, chip: Chip, device: torch.device) -> Writer:
+    write = Launcher(launches(primitive, chip), chip, device)
     if isinstance(primitive, QuadraticPhase) and primitive.couplings:
         lower = partial(coefficients, primitive)
         return lambda x, states, validate: write(lower(x), states, validate)
     if isinstance(primitive, Given):
         return lambda x, states, validate: write(as_parts(x), states, validate)
     if isinstance(primitive, Normalize):
-        of_parts = Program(launches(primitive, chip, is_complex=True), chip, device)
-        transposed = Program(normalize.transposed_launches(primitive, chip), chip, device)
+        of_parts = Launcher(launches(primitive, chip, is_complex=True), chip, device)
+        transposed = Launcher(normalize.transposed_launches(primitive, chip), chip, device)
         return partial(_by_layout, write, of_parts, transposed)
     return write
 
@@ -71,12 +71,12 @@ def _by_layout(
     return (transposed if row_stride == 1 and stride >= 8 else plain)(x, states, validate)
 
 
-def gradient_program(
+def gradient_function(
     primitive: Normalize | Product, chip: Chip, device: torch.device, is_complex: bool
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    find = Program(gradient_launches(primitive, chip, is_complex), chip, device).gradient
+    find = Launcher(gradient_launches(primitive, chip, is_complex), chip, device).gradient
     return (lambda x, grad: from_parts(find(as_parts(x), grad))) if is_complex else find
 
 
-def hadamard_program(num_qubits: int, chip: Chip, device: torch.device) -> Writer:
-    return Program(passes.hadamard_launches(num_qubits, chip), chip, device)
+def hadamard_writer(num_qubits: int, chip: Chip, device: torch.device) -> Writer:
+    return Launcher(passes.hadamard_launches(num_qubits, chip), chip, device)

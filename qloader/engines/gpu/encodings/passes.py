@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from qloader.engines.gpu.encodings.hadamard import damping
-from qloader.engines.gpu.encodings.phases import Form
+from qloader.engines.gpu.encodings.phases import PhaseForm
 from qloader.engines.gpu.encodings.quadratic import fold_kernel, pass_kernel
 from qloader.engines.gpu.launch import Chip, Launch
 from qloader.primitives import QuadraticPhase
@@ -33,7 +33,7 @@ def _sizes(n: int, chip: Chip, one_layer: bool = False) -> Sizes:
 def launches(primitive: QuadraticPhase, chip: Chip) -> list[Launch]:
     n = primitive.num_qubits
     sizes = _sizes(n, chip, one_layer=primitive.closed and primitive.repeats == 1)
-    form = Form(n, primitive.big_endian, primitive.couplings is not None, chip.double)
+    form = PhaseForm(n, primitive.big_endian, primitive.couplings is not None, chip.double)
     fold = max(0, min(sizes.fold, n - sizes.tile)) if primitive.hadamard_layers else 0
     result = [_fold_launch(form, fold, sizes)] if fold else []
     # Each pass is the bits that it can transform, and its steps.
@@ -58,7 +58,7 @@ def launches(primitive: QuadraticPhase, chip: Chip) -> list[Launch]:
 
 def hadamard_launches(n: int, chip: Chip) -> list[Launch]:
     """One Hadamard layer, in place."""
-    sizes, form = _sizes(n, chip), Form(n, False, False, chip.double)
+    sizes, form = _sizes(n, chip), PhaseForm(n, False, False, chip.double)
     return [_pass_launch(form, bits, False, "H", sizes, chip) for bits in _spans(n, sizes)]
 
 
@@ -78,7 +78,7 @@ def _gain(masks: tuple[int, int]) -> float:
 
 
 def _pass_launch(
-    form: Form, bits: range, start: bool, steps: str, sizes: Sizes, chip: Chip
+    form: PhaseForm, bits: range, start: bool, steps: str, sizes: Sizes, chip: Chip
 ) -> Launch:
     n = form.n
     column_bits = min(n, sizes.tile // 2)
@@ -107,7 +107,7 @@ def _pass_launch(
     return Launch(pass_kernel, 1 << sizes.tile, constants, sizes.warps)
 
 
-def _fold_launch(form: Form, fold: int, sizes: Sizes) -> Launch:
+def _fold_launch(form: PhaseForm, fold: int, sizes: Sizes) -> Launch:
     side = 1 << sizes.tile // 2
     norm = 2 ** ((form.n + fold) / 2) * _gain((side - 1, side - 1))
     constants = dict(FORM=form, SIDE=side, FOLD=fold, SCALE=1 / norm)

@@ -15,7 +15,9 @@ import triton.language as tl
 from qloader.engines.gpu.arithmetic import bit, to_turn
 
 
-class Form(NamedTuple):
+class PhaseForm(NamedTuple):
+    """Which coefficients θ has, and in what precision it is summed."""
+
     n: int
     big_endian: bool
     constant: bool  # whether a global phase follows the singles and pairs
