@@ -1,6 +1,5 @@
 """The engines, and the choice among them."""
 
-import os
 import warnings
 from functools import cache
 
@@ -23,7 +22,7 @@ def choose_engine(name: str, job: Job, dtype: torch.dtype, device: torch.device)
     """Return the named engine, or for "auto" the fastest that can run the job."""
     require_supported(device)
     engine = _fastest(job, dtype, device) if name == "auto" else ENGINES[name]
-    if obstacle := _obstacle(engine, job, device):
+    if obstacle := engine.obstacle(job, device):
         raise InputError(f"The {engine.name} engine cannot run this job: {obstacle}.")
     return engine
 
@@ -42,17 +41,11 @@ def _fastest(job: Job, dtype: torch.dtype, device: torch.device) -> Engine:
         return _TORCH
     on_cpu = device.type == "cpu"
     engine = _CPU if on_cpu else _ROCM if torch.version.hip else _CUDA
-    if obstacle := _obstacle(engine, job, device):
+    if obstacle := engine.obstacle(job, device):
         place = "CPU" if on_cpu else "GPU"
         _warn_once(f"qloader is using its slower torch engine on the {place}: {obstacle}.")
         return _TORCH
     return _TENSOR_CORE if not on_cpu and _TENSOR_CORE.is_fastest(job, dtype, device) else engine
-
-
-def _obstacle(engine: Engine, job: Job, device: torch.device) -> str | None:
-    if engine is _CPU and os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
-        return "NUMBA_DISABLE_JIT turns off the compiler. Unset it, or pass engine='torch'"
-    return engine.obstacle(job, device)
 
 
 @cache

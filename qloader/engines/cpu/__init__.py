@@ -1,5 +1,6 @@
 """The CPU engine: Numba kernels. Numba is imported only once there is a job for it."""
 
+import os
 from collections.abc import Iterable
 
 import torch
@@ -19,6 +20,8 @@ class CpuEngine(TorchEngine):
     name = "cpu"
 
     def obstacle(self, job: Job, device: torch.device) -> str | None:
+        if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+            return "NUMBA_DISABLE_JIT turns off the compiler. Unset it, or pass engine='torch'"
         return None if device.type == "cpu" else f"it needs the CPU, and the device is {device}"
 
     def prepare(self, primitive: Primitive, dtype: torch.dtype, device: torch.device) -> Writer:
