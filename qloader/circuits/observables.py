@@ -28,6 +28,7 @@ _SMALL = 1 << 17  # signs, of all words for all entries
 _CHUNK = 5  # bits of the transform in one matrix product
 
 Words = tuple[str, ...]
+Letters = dict[int, str]  # the Pauli letter on each of some qubits
 Kind = tuple[int, int]  # the bits that a word flips, and whether it has an odd number of Y
 
 
@@ -147,20 +148,28 @@ def by_flips(words: Words, n: int, is_big_endian: bool, is_mixed: bool) -> tuple
     return tuple(batches)
 
 
+def join_basis(bases: list[Letters], word: Letters) -> int:
+    """Add a word to the first basis that it fits, or as a new one, and return that one's number.
+
+    Words that have the same letter on each shared qubit are read from one measurement.
+    """
+    for number, basis in enumerate(bases):
+        if all(basis.get(qubit, letter) == letter for qubit, letter in word.items()):
+            basis.update(word)
+            return number
+    bases.append(dict(word))
+    return len(bases) - 1
+
+
 @lru_cache(maxsize=256)
 def _by_basis(words: Words, n: int) -> tuple[_WordBatch, ...]:
-    """Words that have the same letter on each shared qubit are read from one measurement."""
-    bases: list[tuple[dict[int, str], list[int]]] = []
+    bases: list[Letters] = []
+    members = defaultdict(list)
     for number, word in enumerate(words):
         letters, qubits = parse_word("expectations", word, n)
-        own = dict(zip(qubits, letters, strict=True))
-        fitting = (each for each in bases if all(each[0].get(q, p) == p for q, p in own.items()))
-        if (basis := next(fitting, None)) is None:
-            bases.append(basis := ({}, []))
-        basis[0].update(own)
-        basis[1].append(number)
+        members[join_basis(bases, dict(zip(qubits, letters, strict=True)))].append(number)
     batches: list[_WordBatch] = []
-    for chosen, numbers in bases:
+    for chosen, numbers in zip(bases, members.values(), strict=True):
         qubits = tuple(sorted(chosen))
         bits = {qubit: bit for bit, qubit in enumerate(qubits)}
         masks = [_masks(words[k], n, bits) for k in numbers]

@@ -17,6 +17,7 @@ from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
 from torch import Tensor
 
+from qloader.circuits.observables import Letters, join_basis
 from qloader.circuits.prepared import Reading
 from qloader.circuits.shots import require_shots
 from qloader.frameworks.pennylane.measurements import STATISTICS, QubitOf, pauli_sum
@@ -40,8 +41,8 @@ class Sampled:
 
     def __init__(self, pairs: list[tuple[MeasurementProcess, Any]], qubit_of: QubitOf) -> None:
         self._pairs, self._wires, self._n = pairs, Wires(list(qubit_of)), len(qubit_of)
-        self._bases: list[dict[int, str]] = []
-        self._words = {  # each one's basis, and its qubits as the bits of an outcome
+        self._bases: list[Letters] = []
+        self._words = {
             word: self._place({int(part[1:]): part[0] for part in word.split() if part[0] != "I"})
             for _, terms in pairs
             for word in terms or ()
@@ -69,15 +70,9 @@ class Sampled:
             for count, end in zip(shots, ends, strict=True)
         ]
 
-    def _place(self, letters: dict[int, str]) -> tuple[int, int]:
-        """Words that agree on each shared qubit are read from the same shots."""
-        mask = sum(1 << self._n - 1 - q for q in letters)
-        for k, basis in enumerate(self._bases):
-            if all(basis.get(q, letter) == letter for q, letter in letters.items()):
-                basis.update(letters)
-                return k, mask
-        self._bases.append(letters)
-        return len(self._bases) - 1, mask
+    def _place(self, letters: Letters) -> tuple[int, int]:
+        """The number of a word's basis, and the word's qubits as the bits of an outcome."""
+        return join_basis(self._bases, letters), sum(1 << self._n - 1 - q for q in letters)
 
     def _results(self, outcomes: list[np.ndarray]) -> list[Any]:
         shots = outcomes[0].shape[-1] or np.nan
