@@ -54,7 +54,7 @@ def _pull(job: ProgramJob, needed: tuple[bool, ...], *tensors: Any) -> list[Tens
 
 
 def _call(function: Any, plain: Any, job: ProgramJob, tensors: Inputs) -> Sequence[Tensor]:
-    """Apply a `Function` in the quickest way that whatever looks on can follow."""
+    """Apply a `Function` in the quickest way that the active transforms and tracers support."""
     if batch := compat.innermost_batch(tensors):
         with batch.lowered():
             info = SimpleNamespace(batch_size=batch.size)

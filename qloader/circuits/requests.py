@@ -1,4 +1,4 @@
-"""Ask a recorded circuit for a result, as one operator where a compiler or a tracer looks on.
+"""Ask a recorded circuit for a result, as one operator under a compiler or a tracer.
 
 The operator is made of other operations, so `torch.compile` looks through it, and `torch.export`
 keeps it as one node. Either way, all the rules of `derivatives.py` still hold for it.

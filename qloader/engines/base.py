@@ -35,7 +35,7 @@ class Engine(ABC):
 
     @abstractmethod
     def simulator(self, segment: Segment, dtype: torch.dtype, device: torch.device) -> Simulator:
-        """`prepare`, for the steps of a circuit."""
+        """Do once all the work on a circuit's steps that does not depend on the values."""
 
     @abstractmethod
     def gradient(self, primitive: Normalize | Product, x: Tensor, grad: Tensor) -> Tensor:

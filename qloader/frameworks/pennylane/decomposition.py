@@ -83,7 +83,7 @@ def decomposed(op: Operator) -> Sequence[Operator]:
 
 
 def _as_phase_flip(op: qml.PauliError) -> list[Operator]:
-    """The error turns into Z on each wire, and then into Z on a wire that holds their parity."""
+    """Turn each letter into Z, gather the wires' parity on one, and flip that one's phase."""
     letters = dict(zip(op.wires, op.hyperparameters["operators"], strict=True))
     if not (wires := [wire for wire, letter in letters.items() if letter != "I"]):
         return [qml.Identity(op.wires)]

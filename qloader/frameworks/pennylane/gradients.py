@@ -60,7 +60,7 @@ class _RowGradients:
 def _without_autograd(
     function: Any, inputs: Sequence[Tensor], grad: Tensor | None = None
 ) -> list[Tensor] | None:
-    """A `TapePlan` may know a quicker way to its result and its gradients."""
+    """A `TapePlan`'s result and gradients straight from its kernels, or None if it cannot."""
     quicker = getattr(function, "without_autograd", None)
     return quicker(inputs, grad) if quicker else None
 

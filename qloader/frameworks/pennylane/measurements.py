@@ -173,7 +173,7 @@ class Exact:
 
 
 def _statistic(measurement: MeasurementProcess, chances: Any) -> Any:
-    """From the probability of each eigenvalue."""
+    """The probabilities, the mean or the variance, from the probability of each eigenvalue."""
     if type(measurement) is ProbabilityMP:
         return chances
     values = measurement.eigvals()

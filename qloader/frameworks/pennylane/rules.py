@@ -86,7 +86,7 @@ def _by_generator(kind: type[Operator]) -> Rule:
     return Rule(record)
 
 
-# Those that are several gates.
+# The operations that are recorded as one or more Pauli rotations.
 COMPOSITES: dict[type, Rule] = {
     qml.GlobalPhase: Rule(lambda c, q, _, phase: c.pauli_rotation(2 * phase, "I0")),
     qml.Rot: Rule(lambda c, q, _, phi, theta, omega: c.rz(phi, *q).ry(theta, *q).rz(omega, *q)),
@@ -114,7 +114,7 @@ def _iqp_angles(options: Any, x: Any) -> tuple[Any, Any]:
     return x, x[..., pairs[0]] * x[..., pairs[1]]
 
 
-# Those that are whole layers. Their `record` takes the angles as tensors.
+# The templates that are recorded as whole layers. Their `record` takes the angles as tensors.
 TEMPLATES: dict[type, Rule] = {
     qml.AngleEmbedding: Rule(lambda c, q, gate, x: getattr(c, gate)(x, q), (1,), _gate("rotation")),
     qml.StronglyEntanglingLayers: Rule(

@@ -142,7 +142,7 @@ class SampledByPennyLane:
         ]
 
     def _shadow(self, measurement: Any, table: Any, shots: int, rng: Any) -> Any:
-        """It keeps its own labels, since `map_wires` would leave a shadow's observable as it is."""
+        """A shadow keeps its wires' labels, since `map_wires` would not map its observable."""
         kind = "density_matrix" if self._is_mixed else "state"
         process = getattr(measurement, f"process_{kind}_with_shots")
         return process(np.asarray(table), Wires(list(self._qubit_of)), shots, rng=rng)

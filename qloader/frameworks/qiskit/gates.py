@@ -60,7 +60,7 @@ def translate(instruction: Any, qubits: Qubits, places: Places) -> list[Gate]:
     Depolarising commutes with any gate on the same qubits, so it may follow whichever part acts on
     them all. A circuit that was wrapped as an instruction counts as the gates in it.
     """
-    if instruction.is_standard_gate():  # and no gate of the user's under the same name
+    if instruction.is_standard_gate():  # a user's gate of the same name is not standard
         gates = list(_standard(instruction, qubits, places))
     elif instruction.is_directive() and instruction.name.startswith("set_"):  # as Aer names them
         raise InputError("it replaces the state, which only a Circuit's start can set.")
@@ -145,7 +145,7 @@ def _inline(definition: QuantumCircuit, qubits: Sequence[int], places: Places) -
 
 
 def _controlled_parts(operation: Any) -> tuple[Any, int, int] | None:
-    """The base, the number of controls and their state, where those say all that the gate does.
+    """The base, the number of controls and their state, if these three define the gate fully.
 
     A `base_gate` can lack `cu`'s phase, further targets, or the values assigned to its definition.
     """

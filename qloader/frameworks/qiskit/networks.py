@@ -258,8 +258,9 @@ def _classical_bits(circuit: QuantumCircuit) -> dict[int, int]:
         for each in circuit.data
         if each.name == "measure" and each.clbits[0] in clbits
     }
-    # Measuring the whole chip after transpiling means the original qubits, in their order. Another
-    # register with a bit for each of those may date from before, and its order then counts.
+    # Measuring the whole chip after transpiling stands for the original qubits, in their order. But
+    # a user's register with one bit for each original qubit may have been measured before
+    # transpiling, so it keeps its own order.
     last, is_whole = positions(circuit)[1], sources == {k: k for k in range(circuit.num_qubits)}
     if not sources or (is_whole and (of_measure_all or len(sources) > len(last))):
         sources = dict(enumerate(last))

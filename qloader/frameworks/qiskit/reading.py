@@ -25,7 +25,7 @@ def read(circuit: QuantumCircuit, places: Places, noise: Any, shown: Iterable[in
     """The qubits are numbered anew: the original ones, then those in `shown`, then the ancillas."""
     errors = None if noise is None or isinstance(noise, Noise) else Errors(noise)
     gates = list(_gates(circuit, places, noise, errors))
-    if not any(gate.name in ("kraus", "reset") for gate in gates):  # else no result has a phase
+    if not any(gate.name in ("kraus", "reset") for gate in gates):  # ρ has no global phase
         try:
             gates += phase(circuit.global_phase, places)
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Between a batch's rows and a block's lanes."""
+"""Move amplitudes, values and sums between a batch's rows and a block's lanes."""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ def lanes_of(
     layout: Layout, batch: int, block: int, part: int, values: np.ndarray, sums: np.ndarray,
     room: Pointer,
 ) -> Lanes:  # fmt: skip
-    """`room` holds the offsets."""
+    """Describe one part of a block. Its lanes' offsets are written to `room`."""
     count, (_, slots, columns) = layout.height << layout.shared_bits, sums.shape
     first = block * layout.height
     height = min(layout.height, batch - first)

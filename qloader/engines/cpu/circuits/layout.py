@@ -161,7 +161,7 @@ _inverse = lru_cache(maxsize=64)(Permutation.inverse)
 
 
 def _unused_indices(segment: Segment, wanted: int) -> list[int]:
-    """A basis of start indices, of which no sum is mixed with index 0 by a gate."""
+    """Indices at the start by which lanes can differ, as no xor of them is a gate's direction."""
     if wanted <= 0:
         return []
     same, used, found = Permutation.identity(segment.num_qubits), {0}, []

@@ -26,7 +26,7 @@ class CpuSimulator(Simulator):
         self.readout, lanes = segment.readout, VECTOR_BYTES // dtype.to_real().itemsize
         self.layout = layout = lay_out(segment, lanes)
         self.absent = np.empty((0, 0), f"c{dtype.itemsize}")
-        # A block's time on the way forward.
+        # Estimate how many nanoseconds a block takes on the way forward.
         sweeps = len(layout.gates) + len(layout.words) + 8
         self.block_ns = 3 * layout.vectors * sweeps + 100 * len(layout.factors)
 

@@ -94,7 +94,7 @@ def kernels_for(tile: int, chip: Chip, values: torch.dtype) -> Kernels:
     )
 
 
-@cache  # for good: a captured CUDA graph needs its kernels to stay loaded
+@cache  # nothing is evicted, since a captured CUDA graph needs its kernels to stay loaded
 def compiled_kernels(tile: int, chip: Chip, values: torch.dtype, device: torch.device) -> Kernels:
     kernels = kernels_for(tile, chip, values)
     if not INTERPRETED:

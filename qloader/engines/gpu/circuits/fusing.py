@@ -75,7 +75,7 @@ def _poison(given: tl.tensor, before: Complex, after: Complex) -> tl.tensor:
 def _add(
     values_grad: tl.tensor, offset: tl.tensor, columns: tl.tensor, rows: tl.tensor, term: tl.tensor
 ) -> None:
-    """Another gate may add to the same column. No third does, so the order changes no bit."""
+    """At most two gates add to one column, so their order cannot change the rounding."""
     row = tl.program_id(0).to(tl.int64) * ROWS + offset % ROWS
     term = term.to(values_grad.dtype.element_ty)
     tl.atomic_add(values_grad + row * columns + offset // ROWS, term, row < rows, sem="relaxed")

@@ -134,7 +134,7 @@ class TritonSimulator(Simulator):
             kernel(grid, *values, *sizes, group.bounds, *self.factors, *others)
 
     def _copy(self, kernels: Kernels, source: Tensor, target: Tensor) -> Tensor:
-        """From the start's frame into plain order."""
+        """Copy states from the start's frame into plain order."""
         unused = target, 0, target, self.words, _NOTHING  # no matrices, and no readout
         kernels.forward(self._grid(source), source, target, 0, self.in_order, 0, *unused, self.n)
         return target
