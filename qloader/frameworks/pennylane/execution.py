@@ -22,7 +22,6 @@ from qloader.frameworks.pennylane.plans import (
     plan_of,
 )
 from qloader.frameworks.pennylane.preparation import standard_order
-from qloader.frameworks.pennylane.rebinding import with_current_observables
 from qloader.frameworks.pennylane.sampling import Sampled, SampledByPennyLane
 from qloader.frameworks.pennylane.steps import TapeSteps
 
@@ -42,8 +41,7 @@ class Task:
     """One tape, as a plan with its inputs. `key` is the JAX key for its shots, or None."""
 
     def __init__(self, tape: QuantumScript, options: Options, key: Any = None) -> None:
-        self.tape = tape = with_current_observables(tape)
-        self.options = options
+        self.tape, self.options = tape, options
         found = TapeSteps(tape.operations)
         if options.unboxes:
             found.angles = [*map(getval, found.angles)]

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from qloader.circuits.prepared import Reading
 from qloader.frameworks.pennylane.arrays import beside, is_constant, library_of, like, real
+from qloader.frameworks.pennylane.rebinding import pauli_terms, with_current_observable
 
 QubitOf = Mapping[Hashable, int]
 Finish = Callable[[dict[Any, Any]], Any]  # from each reading's and each word's values
@@ -31,7 +32,7 @@ def pauli_sum(measurement: MeasurementProcess, qubit_of: QubitOf) -> dict[str, A
     """The weight of each word, where this is the expectation of a sum of Pauli words."""
     if type(measurement) is not ExpectationMP or (observable := measurement.obs) is None:
         return None
-    if not (terms := observable.pauli_rep):
+    if not (terms := pauli_terms(observable)):
         return None
     problem = f"The observable {observable.name} is not Hermitian, so it has no real expectation."
     weights = {}
@@ -70,10 +71,11 @@ class Exact:
             return [finish(found) for finish in self._finishers]
 
     def _finisher(self, measurement: MeasurementProcess) -> Finish:
-        kind, observable = type(measurement), measurement.obs
-        wires = measurement.wires.labels or tuple(self._qubit_of)
         if terms := pauli_sum(measurement, self._qubit_of):
             return self._weighted(terms)
+        measurement = with_current_observable(measurement)
+        kind, observable = type(measurement), measurement.obs
+        wires = measurement.wires.labels or tuple(self._qubit_of)
         if kind in STATISTICS and (observable is None or type(observable) is BasisStateProjector):
             measured = self._read("measured", wires)
             return lambda found: _statistic(measurement, found[measured])

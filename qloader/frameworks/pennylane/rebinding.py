@@ -6,14 +6,12 @@ optimizer changes a tensor in place, or when `data` is assigned.
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from operator import is_
 from typing import Any
 
 import pennylane as qml
 from pennylane.measurements import MeasurementProcess, ShadowExpvalMP
 from pennylane.operation import Operator
 from pennylane.ops import Adjoint, Evolution, Exp, LinearCombination, Pow, Prod, SProd, Sum
-from pennylane.tape import QuantumScript
 
 from qloader.frameworks.pennylane.arrays import is_constant
 
@@ -42,12 +40,9 @@ def rebound(op: Operator, data: Sequence[Any]) -> Operator:
 
 
 def current(op: Operator) -> Operator:
-    """The operator itself, or a new one if what PennyLane remembers of it may be stale."""
+    """An equal operator, of which PennyLane remembers nothing that may be stale."""
     if type(op) not in _REMADE:
         return op
-    terms: dict[Any, Any] = {}
-    if op.pauli_rep and _add_terms(op, 1, terms) and terms == op.pauli_rep:
-        return op  # this check takes a fraction of the time that a new operator would
     with qml.QueuingManager.stop_recording():
         new = _REMADE[type(op)](op)
     if isinstance(op, Sum):
@@ -55,13 +50,7 @@ def current(op: Operator) -> Operator:
     return new
 
 
-def with_current_observables(tape: QuantumScript) -> QuantumScript:
-    measurements = [*map(_with_current_observable, tape.measurements)]
-    is_same = all(map(is_, measurements, tape.measurements))
-    return tape if is_same else tape.copy(measurements=measurements)
-
-
-def _with_current_observable(measurement: MeasurementProcess) -> MeasurementProcess:
+def with_current_observable(measurement: MeasurementProcess) -> MeasurementProcess:
     name = "H" if isinstance(measurement, ShadowExpvalMP) else "obs"
     old = getattr(measurement, name)
     new = [*map(current, old)] if isinstance(old, list | tuple) else current(old)
@@ -70,12 +59,19 @@ def _with_current_observable(measurement: MeasurementProcess) -> MeasurementProc
     return measurement
 
 
-def _add_terms(op: Operator, weight: Any, terms: dict[Any, Any]) -> bool:
-    """Add the Pauli terms of weight·op. Return False unless they follow from plain numbers."""
+def pauli_terms(op: Operator) -> Any:
+    """The same as `current(op).pauli_rep`, in a fraction of the time for a weighted sum."""
+    if type(op) not in _REMADE or not op.pauli_rep:
+        return op.pauli_rep
     if type(op) is SProd:
-        return is_constant(op.scalar) and _add_terms(op.base, weight * op.scalar, terms)
-    if op.num_params:
-        return isinstance(op, Sum) and all(_add_terms(each, weight, terms) for each in op.operands)
-    for word, factor in op.pauli_rep.items():
-        terms[word] = terms.get(word, 0) + weight * factor
-    return True
+        return {
+            word: op.scalar if is_constant(w) and w == 1 else qml.math.dot(w, op.scalar)
+            for word, w in pauli_terms(op.base).items()
+        }
+    if not isinstance(op, Sum):
+        return (current(op) if op.num_params else op).pauli_rep
+    terms: dict[Any, Any] = {}
+    for operand in op.operands:
+        for word, weight in pauli_terms(operand).items():
+            terms[word] = terms[word] + weight if word in terms else weight
+    return terms

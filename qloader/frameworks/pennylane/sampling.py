@@ -22,6 +22,7 @@ from qloader.circuits.prepared import Reading
 from qloader.circuits.shots import require_shots
 from qloader.frameworks.pennylane.measurements import STATISTICS, QubitOf, pauli_sum
 from qloader.frameworks.pennylane.preparation import SHADOWS
+from qloader.frameworks.pennylane.rebinding import with_current_observable
 from qloader.frameworks.pennylane.rules import UnsupportedError
 
 _LETTERS: dict[type, str] = {qml.PauliX: "X", qml.PauliY: "Y", qml.PauliZ: "Z"}
@@ -96,7 +97,8 @@ class SampledByPennyLane:
     def __init__(
         self, tape: QuantumScript, qubit_of: QubitOf, is_mixed: bool, readout: float, key: Any
     ) -> None:
-        self._measurements, self._qubit_of, self._key = tape.measurements, qubit_of, key
+        self._measurements = [*map(with_current_observable, tape.measurements)]
+        self._qubit_of, self._key = qubit_of, key
         if readout and any(isinstance(each, SHADOWS) for each in tape.measurements):
             raise UnsupportedError("Classical shadows take no readout_prob. Add noise as channels.")
         self._is_mixed = is_mixed or bool(readout)
