@@ -155,13 +155,19 @@ def _jax_function(function: Function, likes: tuple[Like, ...], ranks: tuple[int,
         for output, result in zip(outputs, on_host(*arrays), strict=True):
             np.asarray(output)[...] = result
 
+    def structs(arrays: Sequence[Any]) -> list[Any]:
+        return [jax.ShapeDtypeStruct((_rows(arrays), *shape), kind) for shape, kind in likes]
+
+    def on_cpu(*arrays: Any) -> Any:
+        """This callback works in XLA's own memory, which saves 0.1 ms for each call."""
+        return buffer_callback(in_place, structs(arrays), vmap_method="expand_dims")(*arrays)
+
+    def elsewhere(*arrays: Any) -> Any:
+        return jax.pure_callback(on_host, structs(arrays), *arrays, vmap_method="expand_dims")
+
     @jax.custom_vjp
     def call(*arrays: Any) -> Any:
-        structs = [jax.ShapeDtypeStruct((_rows(arrays), *shape), kind) for shape, kind in likes]
-        if jax.default_backend() != "cpu":
-            return jax.pure_callback(on_host, structs, *arrays, vmap_method="expand_dims")
-        # This callback works in XLA's own memory, which saves 0.1 ms for each call.
-        return buffer_callback(in_place, structs, vmap_method="expand_dims")(*arrays)
+        return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=elsewhere)
 
     # A call takes longer than a small circuit does. So where each row has one real result, its
     # gradients are found in the same call, and the backward pass only scales them.

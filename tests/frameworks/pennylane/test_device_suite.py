@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import jax
 import pytest
 from pennylane.devices.tests import get_device_tests
 
@@ -24,9 +23,8 @@ def test_the_suite_passes(kind, shots, least, tmp_path):
     options = (
         f"--device=qloader.{kind} --shots={shots} -q -rsf --no-flaky-report -pno:cacheprovider"
     )
-    ignored = [] if hasattr(jax.core, "is_concrete") else ["--ignore-glob=*_jax.py"]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", get_device_tests(), *options.split(), *ignored],
+        [sys.executable, "-m", "pytest", get_device_tests(), *options.split(), "-prestore_jax"],
         cwd=tmp_path,
         capture_output=True,
         text=True,

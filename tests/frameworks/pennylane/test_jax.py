@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pennylane as qml
 import pytest
+import restore_jax  # noqa: F401
 import torch
 from jax import numpy as jnp
-from jax.extend.core import concrete_or_error
 from qnodes import OURS, angles, both, cost, model
 from torch.autograd.functional import hessian, jacobian
 
@@ -16,15 +16,8 @@ from qloader import QloaderError
 from qloader.circuits.prepared import Prepared
 
 
-def is_concrete(x):
-    return not isinstance(x, jax.core.Tracer) or x.to_concrete_value() is not None
-
-
 @pytest.fixture(autouse=True)
-def double_jax(monkeypatch):
-    """JAX in double precision. PennyLane 0.45 calls two functions that JAX 0.11 has dropped."""
-    monkeypatch.setattr(jax.core, "concrete_or_error", concrete_or_error, raising=False)
-    monkeypatch.setattr(jax.core, "is_concrete", is_concrete, raising=False)
+def double_jax():
     was = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", True)  # `jax.enable_x64` would not reach the callbacks
     yield
@@ -120,13 +113,13 @@ def test_a_key_gives_default_qubits_samples(transform):
     assert_close(*found)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("callback", ["cpu", "default"])
 @pytest.mark.parametrize(
     "measurement",
     [lambda: qml.expval(qml.Y(0) @ qml.X(2)), lambda: qml.var(qml.Projector([1, 0, 1], range(3)))],
 )
-def test_circuits_that_are_one_run_of_the_kernels(measurement, backend, monkeypatch):
-    """Two circuits take the same numbers. The backend only chooses the kind of callback."""
+def test_circuits_that_are_one_run_of_the_kernels(measurement, callback, monkeypatch):
+    """Two circuits take the same numbers. The CPU need not be JAX's default device."""
 
     def total(kind, x, weights):
         def function(gate):
@@ -138,9 +131,11 @@ def test_circuits_that_are_one_run_of_the_kernels(measurement, backend, monkeypa
         qnode = both(function, 3)[kind]
         return (qnode(qml.RX) * qnode(qml.RY)).sum()
 
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    if callback == "default":  # the one that a GPU takes
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
     inputs = angles(2, 8), angles(1, 3, 3)
+    arrays = jax.device_put(in_jax(*inputs), jax.devices("cpu")[0])
     ours, theirs = partial(total, 0), partial(total, 1)
-    assert_close(jax.jit(jax.grad(ours, (0, 1)))(*in_jax(*inputs)), jacobian(theirs, inputs))
-    second = jax.jit(jax.jacrev(jax.grad(ours, 1), 1))(*in_jax(*inputs))
+    assert_close(jax.jit(jax.grad(ours, (0, 1)))(*arrays), jacobian(theirs, inputs))
+    second = jax.jit(jax.jacrev(jax.grad(ours, 1), 1))(*arrays)
     assert_close(second, hessian(partial(theirs, inputs[0]), inputs[1]))
