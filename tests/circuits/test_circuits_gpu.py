@@ -1,5 +1,9 @@
 """What only a GPU shows: graphs, memory, waiting, compiling, and the largest states."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from random_circuits import EVERY_GATE, NEWER, numbers_in, random_gates, random_states, record
@@ -195,3 +199,14 @@ def test_in_a_graph_a_matrix_that_is_not_unitary_gives_no_wrong_gradient(qubits)
     matrix[1, 1] = 0.5
     graph.replay()
     assert found.isnan().any() and gradient().isfinite().all()
+
+
+def test_a_later_run_finds_every_kernel_in_the_cache(tmp_path):
+    def kernels_after_a_run():
+        program = "import qloader; qloader.Circuit(4, device='cuda').h().expectations('Z')"
+        environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+        return sorted(tmp_path.rglob("*.ttir"))
+
+    first = kernels_after_a_run()
+    assert first and kernels_after_a_run() == first

@@ -99,6 +99,10 @@ def compiled_kernels(tile: int, chip: Chip, values: torch.dtype, device: torch.d
     kernels = kernels_for(tile, chip, values)
     if not INTERPRETED:
         target = triton.runtime.driver.active.get_current_target()
+        # In Triton 3.6 a kernel's key in the disk cache depends on which kernels were hashed before
+        # it. If the threads set that order, a later run would often compile everything again.
+        for kernel in kernels:
+            hash(kernel.function)
 
         def load(kernel: Kernel) -> None:
             with torch.accelerator.device_index(device.index):
