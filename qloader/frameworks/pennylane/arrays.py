@@ -12,6 +12,7 @@ from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
+import pennylane as qml
 import torch
 from autograd.tracer import Box, getval
 from scipy.sparse import issparse
@@ -36,6 +37,13 @@ def library_of(arrays: Iterable[Any]) -> Any:
 def is_constant(array: Any) -> bool:
     """Whether it is a Python number or a NumPy array, which no library is following."""
     return _library(type(array)) is np
+
+
+def is_followed(array: Any) -> bool:
+    """Whether its library may come to ask for a derivative by it."""
+    if isinstance(array, Tensor):
+        return array.requires_grad and torch.is_grad_enabled()
+    return qml.math.in_backprop(array)
 
 
 def _library_for(kind: Any) -> Any:

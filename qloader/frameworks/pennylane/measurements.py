@@ -12,6 +12,7 @@ import pennylane as qml
 from pennylane import measurements as kinds
 from pennylane.devices.qubit import measure
 from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP, VarianceMP
+from pennylane.ops import Sum
 from pennylane.ops.qubit.observables import BasisStateProjector
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
@@ -19,7 +20,9 @@ from torch import Tensor
 
 from qloader.circuits.prepared import Reading
 from qloader.frameworks.pennylane.arrays import beside, is_constant, library_of, like, real
+from qloader.frameworks.pennylane.observables import eigenbasis_trains, mean_or_variance
 from qloader.frameworks.pennylane.rebinding import pauli_terms, with_current_observable
+from qloader.frameworks.pennylane.rules import UnsupportedError
 
 QubitOf = Mapping[Hashable, int]
 Finish = Callable[[dict[Any, Any]], Any]  # from each reading's and each word's values
@@ -87,7 +90,19 @@ class Exact:
             return self._as_read(self._read("density_matrix", wires))
         if kind in _OF_SUBSYSTEMS:
             return self._of_density(measurement, wires)
-        if self._is_mixed or self._readout:
+        trains = kind in STATISTICS and not all(map(is_constant, observable.data))
+        needs_density = self._is_mixed or self._readout
+        if kind is ExpectationMP and isinstance(observable, Sum) and (trains or needs_density):
+            return self._by_terms(observable)
+        if trains:
+            if kind is not ProbabilityMP and not self._readout:
+                return self._of_trained(measurement, wires)
+            if eigenbasis_trains(observable):
+                raise UnsupportedError(
+                    f"The eigenbasis of the observable {observable.name} trains, and that has no "
+                    "gradient in qml.probs or under readout_prob. Train a gate before it instead."
+                )
+        if needs_density:
             if kind in STATISTICS:
                 return self._of_observable(measurement)
             return self._of_density(measurement, tuple(self._qubit_of))
@@ -128,15 +143,31 @@ class Exact:
         mapped = measurement.map_wires(dict(zip(wires, order, strict=True)))
         return lambda found: mapped.process_density_matrix(found[reading], order)
 
+    def _by_terms(self, observable: Sum) -> Finish:
+        """The mean of a sum. Each term is read in its own way, from as few wires as it can be."""
+        terms = [
+            (c, self._finisher(qml.expval(o))) for c, o in zip(*observable.terms(), strict=True)
+        ]
+        return lambda found: sum(finish(found) * c for c, finish in terms)
+
+    def _of_trained(self, measurement: MeasurementProcess, wires: Sequence[Hashable]) -> Finish:
+        """The mean or variance of an observable that holds arrays of the user's library."""
+        wires = wires if self._is_mixed else tuple(self._qubit_of)
+        reading = self._read("density_matrix", wires) if self._is_mixed else self._read("state")
+        mapped = measurement.map_wires({wire: k for k, wire in enumerate(wires)})
+
+        def finish(found: dict[Any, Any]) -> Any:
+            if self._is_mixed:
+                columns = qml.math.conj(found[reading])
+                return mean_or_variance(mapped, np.eye(1 << len(wires)), columns)
+            return mean_or_variance(mapped, *[found[reading][..., None, :]] * 2)
+
+        return finish
+
     def _of_observable(self, measurement: MeasurementProcess) -> Finish:
         """PennyLane's own way takes the roots of probabilities, whose gradient at 0 is NaN."""
         observable, wires = measurement.obs, measurement.wires
         is_mean = type(measurement) is ExpectationMP
-        if is_mean and isinstance(observable, qml.ops.Sum):
-            terms = [
-                (c, self._finisher(qml.expval(o))) for c, o in zip(*observable.terms(), strict=True)
-            ]
-            return lambda found: sum(finish(found) * c for c, finish in terms)
         reading = self._read("density_matrix", wires.labels)
 
         def finish(found: dict[Any, Any]) -> Any:
