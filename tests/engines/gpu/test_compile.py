@@ -63,7 +63,12 @@ def compile_kernels(name):
                 is_adjacent = not launch.constants.get("TRANSPOSED")
                 kernel = launch.compile(torch.float32, is_adjacent, chip, target)
                 code = kernel.asm["amdgcn" if amd else "ptx"]
+                growth = 1
+                if kernel.name == "normalize_kernel" and arch == 90:
+                    wider = launch.compile(torch.float64, is_adjacent, chip, target)
+                    growth = len(wider.asm["ptx"]) / len(code)
                 yield {
+                    "growth": growth,
                     "case": f"{method} {n} {dtype} {kernel.name}",
                     "kernel": kernel.name,
                     "wants_matrix": matrix_units
@@ -90,6 +95,8 @@ def test_every_kernel_compiles_and_fits(name):
     assert {kernel["kernel"] for kernel in kernels} >= {f"{kind}_kernel" for kind in kinds}
     for kernel in kernels:
         assert kernel["has_matrix"] == kernel["wants_matrix"], kernel["case"]
+        # Code grows with float64 features where threads repeat each other's work.
+        assert kernel["growth"] < 2, kernel["case"]
         assert kernel["shared"] <= CHIPS[name][2], kernel["case"]
         assert kernel["spills"] == (["0", "0"] if "gfx" in name else []), kernel["case"]
 

@@ -134,7 +134,9 @@ def normalize_kernel(
         values = tl.load(features + column * stride, mask=(row < rows) & (column < WIDTH), other=0)
         if PARTS:
             parts = tl.minimum(row, rows - 1)[:, :, None] * PARTS + tl.arange(0, PARTS)
-            peak, total = merge(tl.load(scratch + 2 * parts), tl.load(scratch + 2 * parts + 1))
+            _, total = merge(tl.load(scratch + 2 * parts), tl.load(scratch + 2 * parts + 1))
+            # A peak from `merge`'s third axis leads Triton to give each thread much of the tile.
+            peak = tl.max(tl.load(scratch + 2 * parts.reshape(ROWS, PARTS)), 1, keep_dims=True)
         else:
             peak, total = measure(values)
         report(flag, checked, _has_no_direction(total) & (row < rows))
