@@ -12,7 +12,7 @@ import pennylane as qml
 from pennylane import measurements as kinds
 from pennylane.devices.qubit import measure
 from pennylane.measurements import ExpectationMP, MeasurementProcess, ProbabilityMP, VarianceMP
-from pennylane.ops import Sum
+from pennylane.operation import Operator
 from pennylane.ops.qubit.observables import BasisStateProjector
 from pennylane.tape import QuantumScript
 from pennylane.wires import Wires
@@ -20,7 +20,12 @@ from torch import Tensor
 
 from qloader.circuits.prepared import Reading
 from qloader.frameworks.pennylane.arrays import beside, is_constant, library_of, like, real
-from qloader.frameworks.pennylane.observables import eigenbasis_trains, mean_or_variance
+from qloader.frameworks.pennylane.observables import (
+    eigenbasis_trains,
+    mean_or_variance,
+    needs_applying,
+    parts_of,
+)
 from qloader.frameworks.pennylane.rebinding import pauli_terms, with_current_observable
 from qloader.frameworks.pennylane.rules import UnsupportedError
 
@@ -90,17 +95,17 @@ class Exact:
             return self._as_read(self._read("density_matrix", wires))
         if kind in _OF_SUBSYSTEMS:
             return self._of_density(measurement, wires)
-        trains = kind in STATISTICS and not all(map(is_constant, observable.data))
+        applies = kind in STATISTICS and needs_applying(observable)
         needs_density = self._is_mixed or self._readout
-        if kind is ExpectationMP and isinstance(observable, Sum) and (trains or needs_density):
-            return self._by_terms(observable)
-        if trains:
+        if kind is ExpectationMP and (applies or needs_density) and (parts := parts_of(observable)):
+            return self._by_parts(parts)
+        if applies:
             if kind is not ProbabilityMP and not self._readout:
-                return self._of_trained(measurement, wires)
+                return self._by_applying(measurement, wires)
             if eigenbasis_trains(observable):
                 raise UnsupportedError(
-                    f"The eigenbasis of the observable {observable.name} trains, and that has no "
-                    "gradient in qml.probs or under readout_prob. Train a gate before it instead."
+                    f"qml.probs and readout_prob need the eigenbasis of {observable.name}, which "
+                    "cannot follow numbers that are trained or traced. Train a gate instead."
                 )
         if needs_density:
             if kind in STATISTICS:
@@ -143,15 +148,18 @@ class Exact:
         mapped = measurement.map_wires(dict(zip(wires, order, strict=True)))
         return lambda found: mapped.process_density_matrix(found[reading], order)
 
-    def _by_terms(self, observable: Sum) -> Finish:
-        """The mean of a sum. Each term is read in its own way, from as few wires as it can be."""
-        terms = [
-            (c, self._finisher(qml.expval(o))) for c, o in zip(*observable.terms(), strict=True)
-        ]
-        return lambda found: sum(finish(found) * c for c, finish in terms)
+    def _by_parts(self, parts: list[tuple[Any, Operator]]) -> Finish:
+        """The mean of a weighted sum. Each part is read in its own way, from its own wires."""
+        finishers = [(weight, self._finisher(ExpectationMP(part))) for weight, part in parts]
 
-    def _of_trained(self, measurement: MeasurementProcess, wires: Sequence[Hashable]) -> Finish:
-        """The mean or variance of an observable that holds arrays of the user's library."""
+        def finish(found: dict[Any, Any]) -> Any:
+            means = [(weight, each(found)) for weight, each in finishers]
+            return sum(mean * like(weight, mean) for weight, mean in means)
+
+        return finish
+
+    def _by_applying(self, measurement: MeasurementProcess, wires: Sequence[Hashable]) -> Finish:
+        """The mean or variance of an observable, found without its eigenbasis."""
         wires = wires if self._is_mixed else tuple(self._qubit_of)
         reading = self._read("density_matrix", wires) if self._is_mixed else self._read("state")
         mapped = measurement.map_wires({wire: k for k, wire in enumerate(wires)})
@@ -159,7 +167,7 @@ class Exact:
         def finish(found: dict[Any, Any]) -> Any:
             if self._is_mixed:
                 columns = qml.math.conj(found[reading])
-                return mean_or_variance(mapped, np.eye(1 << len(wires)), columns)
+                return mean_or_variance(mapped, np.eye(1 << len(wires), dtype=np.int8), columns)
             return mean_or_variance(mapped, *[found[reading][..., None, :]] * 2)
 
         return finish

@@ -1,7 +1,7 @@
-"""Observables whose own numbers train, such as the matrix of a `qml.Hermitian`.
+"""Measure an observable by applying it to the state.
 
-PennyLane measures most observables in their eigenbasis. It finds that with NumPy, which drops the
-gradient without a word. Applying the observable to the state keeps it.
+PennyLane measures most observables in their eigenbasis, which it finds with NumPy. That drops the
+gradient by the observable's own numbers, and is wrong for a term that is not Hermitian by itself.
 """
 
 from typing import Any
@@ -11,8 +11,33 @@ from pennylane.devices.qubit import apply_operation
 from pennylane.measurements import ExpectationMP, MeasurementProcess
 from pennylane.operation import Operator
 from pennylane.ops import CompositeOp, Prod, SProd, Sum
+from pennylane.ops.qubit.observables import BasisStateProjector
 
-from qloader.frameworks.pennylane.arrays import is_followed, like
+from qloader.frameworks.pennylane.arrays import is_constant, is_followed, like
+from qloader.frameworks.pennylane.rules import UnsupportedError
+
+
+def needs_applying(op: Operator) -> bool:
+    """Whether it holds arrays of the user's library, or factors that may not commute."""
+    if isinstance(op, Prod) and op.has_overlapping_wires:
+        return True
+    if isinstance(op, CompositeOp):
+        return any(map(needs_applying, op.operands))
+    if isinstance(op, SProd):
+        return not is_constant(op.scalar) or needs_applying(op.base)
+    return not all(map(is_constant, op.data))
+
+
+def parts_of(op: Operator) -> list[tuple[Any, Operator]]:
+    """The weights and parts of a sum or a real multiple, and none for any other observable.
+
+    PennyLane's `terms` would merge parts by their values, and copy or even change their weights.
+    """
+    if isinstance(op, Sum):
+        return [(1, part) for part in op.operands]
+    if isinstance(op, SProd) and "complex" not in qml.math.get_dtype_name(op.scalar):
+        return [(op.scalar, op.base)]
+    return []
 
 
 def mean_or_variance(measurement: MeasurementProcess, bras: Any, kets: Any) -> Any:
@@ -34,7 +59,11 @@ def _applied(op: Operator, vectors: Any) -> Any:
     if isinstance(op, Sum):
         return sum(_applied(term, vectors) for term in op.operands)
     if isinstance(op, SProd):
+        if qml.math.size(op.scalar) != 1:
+            raise UnsupportedError("An observable's weight must be one number, and not a batch.")
         return _applied(op.base, vectors) * like(op.scalar, vectors)
+    if isinstance(op, BasisStateProjector) and len(op.wires) > 1:
+        op = Prod(*(qml.Projector(op.data[0][k : k + 1], w) for k, w in enumerate(op.wires)))
     if isinstance(op, Prod):
         for factor in reversed(op.operands):
             vectors = _applied(factor, vectors)

@@ -84,6 +84,12 @@ TRAINED = {
     "multiple": lambda w: qml.s_prod(w, matrix(w, [1])),
     "sum": lambda w: matrix(w, [1]) @ qml.X(0) + qml.Z(1) + 0.5 * qml.Projector([1], 2),
     "hamiltonian": lambda w: qml.Hamiltonian([w, 2.0], [matrix(w, [0]) @ qml.X(1), qml.Z(1)]),
+    "word and gate": lambda w: qml.dot([w, 1.0], [qml.X(0), qml.H(1)]),
+    "weights of 0 and 1": lambda w: qml.s_prod(w - 0.7, qml.H(0)) + qml.s_prod(w + 0.3, qml.H(1)),
+    "equal terms": lambda w: qml.dot([w, 0.5, w], [qml.H(0), qml.H(0), qml.H(0)]),
+    "equal matrices": lambda w: matrix(w, [0]) + matrix(2 * w - 0.7, [0]),
+    "projector": lambda w: qml.s_prod(w, qml.Projector([1, 0, 1], [3, 0, 2])),
+    "commutator": lambda w: qml.s_prod(1j, matrix(w, [0]) @ qml.X(0) - qml.X(0) @ matrix(w, [0])),
     "words": lambda w: qml.s_prod(w, qml.X(0)) + qml.Z(0) @ qml.Y(2),
 }
 
@@ -152,3 +158,36 @@ def test_an_eigenbasis_that_trains_is_refused_where_it_is_measured_in(measure, r
     with torch.no_grad():
         found = qnode(torch.tensor(0.7, dtype=torch.float64, requires_grad=True))
     np.testing.assert_allclose(found, qnode(0.7))
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_a_weight_is_left_as_it_was_and_single_precision_stays_single(kind):
+    @qml.qnode(OURS[kind](wires=2, dtype=torch.complex64))
+    def results(w):
+        qml.RY(0.7, 0)
+        if kind == "mixed":
+            qml.BitFlip(0.0, 0)
+        observable = w * qml.H(0) + 0.5 * qml.H(0) + w * qml.I()
+        return qml.expval(observable), qml.var(qml.Hermitian(w * torch.ones(2, 2), 0))
+
+    w = torch.tensor(0.6)
+    expected = 1.1 * (np.cos(0.7) + np.sin(0.7)) / 2**0.5 + 0.6, (0.6 * np.cos(0.7)) ** 2
+    for _ in range(2):
+        mean, variance = results(w)
+        np.testing.assert_allclose([mean, variance], expected, rtol=1e-5)
+    assert variance.dtype == torch.float32
+
+
+def test_a_batch_of_weights_in_a_variance_is_refused():
+    qnode, _ = both(lambda: qml.var(qml.s_prod(torch.tensor([0.5, 2.0]), qml.H(0))))
+    with pytest.raises(DeviceError, match="one number"):
+        qnode()
+
+
+def test_a_sum_is_right_though_its_terms_are_not_hermitian():
+    a, x = matrix(0.7, [0]), qml.X(0)
+    commutator = 1j * (a @ x) - 1j * (x @ a)
+    qnode, _ = both(lambda angle: (qml.RX(angle, 0), qml.expval(commutator))[1])
+    state = qml.RX(0.3, 0).matrix()[:, 0]
+    expected = (state.conj() @ commutator.matrix() @ state).real
+    np.testing.assert_allclose(qnode(torch.tensor(0.3, dtype=torch.float64)), expected)
