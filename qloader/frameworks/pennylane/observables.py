@@ -10,7 +10,7 @@ import pennylane as qml
 from pennylane.devices.qubit import apply_operation
 from pennylane.measurements import ExpectationMP, MeasurementProcess
 from pennylane.operation import Operator
-from pennylane.ops import CompositeOp, Prod, SProd, Sum
+from pennylane.ops import CompositeOp, Pow, Prod, SProd, Sum
 from pennylane.ops.qubit.observables import BasisStateProjector
 
 from qloader.frameworks.pennylane.arrays import is_constant, is_followed, like
@@ -18,8 +18,8 @@ from qloader.frameworks.pennylane.rules import UnsupportedError
 
 
 def needs_applying(op: Operator) -> bool:
-    """Whether it holds arrays of the user's library, or factors that may not commute."""
-    if isinstance(op, Prod) and op.has_overlapping_wires:
+    """Whether it holds arrays of the user's library, or factors on the same wires."""
+    if _is_repeated(op) or (isinstance(op, Prod) and op.has_overlapping_wires):
         return True
     if isinstance(op, CompositeOp):
         return any(map(needs_applying, op.operands))
@@ -64,11 +64,16 @@ def _applied(op: Operator, vectors: Any) -> Any:
         return _applied(op.base, vectors) * like(op.scalar, vectors)
     if isinstance(op, BasisStateProjector) and len(op.wires) > 1:
         op = Prod(*(qml.Projector(op.data[0][k : k + 1], w) for k, w in enumerate(op.wires)))
-    if isinstance(op, Prod):
-        for factor in reversed(op.operands):
+    if isinstance(op, Prod) or _is_repeated(op):
+        for factor in reversed(op.operands) if isinstance(op, Prod) else [op.base] * op.z:
             vectors = _applied(factor, vectors)
         return vectors
     return apply_operation(op, vectors, is_state_batched=True)
+
+
+def _is_repeated(op: Operator) -> bool:
+    """Whether it is a whole power, and so a product."""
+    return isinstance(op, Pow) and isinstance(op.z, int) and op.z > 0
 
 
 def eigenbasis_trains(op: Operator) -> bool:

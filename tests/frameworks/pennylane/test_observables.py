@@ -90,6 +90,8 @@ TRAINED = {
     "equal matrices": lambda w: matrix(w, [0]) + matrix(2 * w - 0.7, [0]),
     "projector": lambda w: qml.s_prod(w, qml.Projector([1, 0, 1], [3, 0, 2])),
     "commutator": lambda w: qml.s_prod(1j, matrix(w, [0]) @ qml.X(0) - qml.X(0) @ matrix(w, [0])),
+    "square": lambda w: (matrix(w, [1]) + qml.X(0)) ** 2,
+    "power of a gate": lambda w: qml.s_prod(w, qml.H(0) ** 3),
     "words": lambda w: qml.s_prod(w, qml.X(0)) + qml.Z(0) @ qml.Y(2),
 }
 
