@@ -78,6 +78,11 @@ def from_series(series: Any) -> Any:
         return series.to_numpy()
 
 
+def is_foreign(series: Any) -> bool:
+    """Whether Polars would give Arrow pointers, or a type that it does not know."""
+    return str(series.dtype) in ("Object", "Int128", "UInt128")
+
+
 def _check_distinct(names: Sequence[Hashable]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
@@ -207,7 +212,7 @@ def _sliceable(column: Any) -> Any:
     if is_instance(column, "pandas.Series", "pandas.Index"):
         return from_series(column)
     if is_instance(column, "polars.Series"):
-        return pa.chunked_array(column)
+        return as_values(column.to_list()) if is_foreign(column) else pa.chunked_array(column)
     if is_instance(column, *FRAMES):
         return _as_matrix(columns_of(column))
     if isinstance(column, list | tuple | range):

@@ -13,6 +13,7 @@ from qloader.data.columns.batches import (
     as_batch,
     columns_of,
     form_of,
+    is_foreign,
     pick_rows,
     row_count,
     take_rows,
@@ -35,11 +36,12 @@ class ArraySource(BuiltinSource):
     has_random_access = is_editable = True
 
     def __init__(self, data: Any, view_rows: np.ndarray | None = None) -> None:
-        self._given, self.view_rows = data, view_rows
+        is_sparse = hasattr(type(data), "tocsr")  # one form of sparse matrix is also a dict
+        self._given, self.view_rows = data.tocsr() if is_sparse else data, view_rows
         self._owners = [data]  # the user's objects that hold the columns, until they are watched
         # Another kind of mapping, such as an open .npz file, may load a column at each look.
         is_lazy = isinstance(data, Mapping) and not isinstance(data, dict)
-        self._columns = {} if is_lazy else columns_of(data)
+        self._columns = {} if is_lazy else columns_of((data,) if is_sparse else data)
         items = self._columns.items()
         self.frame_columns = {n: _names_in(c) for n, c in items if is_instance(c, *FRAMES)}
 
@@ -145,14 +147,19 @@ class ArrowSource(BuiltinSource):
 
 def frame_source(frame: Any) -> BuiltinSource:
     """Return the source of a data frame or an Arrow table."""
-    if is_instance(frame, "polars.DataFrame") and any(map(_is_foreign, frame)):
-        return ArraySource({s.name: s.to_list() if _is_foreign(s) else s for s in frame})
-    if not is_instance(frame, "pandas.DataFrame"):
+    if isinstance(frame, pa.Table | pa.RecordBatch):
         return ArrowSource(pa.table(frame))
-    columns = dict(columns_of(frame))
-    # Arrow has no place for other names, or for objects.
-    fits = all(isinstance(name, str) and hasattr(c, "type") for name, c in columns.items())
-    source = ArrowSource(pa.table(columns), is_editable=True) if fits else ArraySource(columns)
+    source: BuiltinSource
+    if is_instance(frame, "pandas.DataFrame"):
+        columns = columns_of(frame)
+        # Arrow has no place for other names, or for objects.
+        fits = all(isinstance(name, str) and hasattr(c, "type") for name, c in columns.items())
+        source = ArrowSource(pa.table(columns), is_editable=True) if fits else ArraySource(columns)
+    elif any(map(is_foreign, frame)):
+        source = ArraySource(columns := as_batch(frame.to_dict()))
+    else:
+        source = ArrowSource(table := pa.table(frame))
+        columns = columns_of(table)
     source.originals = [Originals(frame, columns)]
     return source
 
@@ -173,11 +180,6 @@ def select(batch: pa.RecordBatch, names: list[Hashable]) -> pa.RecordBatch:
 
 def _names_in(frame: Any) -> list[Hashable]:
     return list(frame.columns if is_instance(frame, "pandas.DataFrame") else columns_of(frame))
-
-
-def _is_foreign(series: Any) -> bool:
-    """Whether Polars would give Arrow pointers, or a type that it does not know."""
-    return str(series.dtype) in ("Object", "Int128", "UInt128")
 
 
 def _is_on_gpu(column: Any) -> bool:

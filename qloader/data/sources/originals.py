@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from qloader.data.columns.batches import as_batch, from_series
+from qloader.data.columns.batches import as_batch, from_series, is_foreign
 from qloader.data.columns.values import (
     as_objects,
     as_row,
@@ -31,11 +31,12 @@ class Originals:
 
     def __init__(self, owner: Any, held: Mapping[Hashable, Any]) -> None:
         self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner), held
-        names: Iterable[Hashable] = self._columns
+        names: Iterable[Hashable] = held
         if is_instance(owner, "pandas.DataFrame"):
             # Most of its columns may never be used, and only objects are slow to compare later.
             names = owner.columns[owner.dtypes == np.dtype(object)]
-        self._stamps = {name: _stamp(self._columns[name]) for name in names if name in held}
+        columns = self._current()
+        self._stamps = {name: _stamp(columns[name]) for name in names if name in columns}
 
     def __getstate__(self) -> dict[str, Any]:
         """A dict may also hold other things, which may be large or have no pickle."""
@@ -45,17 +46,23 @@ class Originals:
 
     def check(self, names: Iterable[Hashable]) -> None:
         """Raise if one of these columns differs. One that was removed has no new rows to give."""
+        columns = self._current()
         for name in names:
-            is_watched = name in self._held and name in self._columns
-            if is_watched and not self._is_followed(name):
+            is_watched = name in self._held and name in columns
+            if is_watched and not self._is_followed(name, columns[name]):
                 raise InputError(
                     f"Column {name!r} of the {self._kind} has changed since the source was opened. "
                     "For the new rows, make a new loader, and any Data view too. To keep the old "
                     "ones, give the loader a copy."
                 )
 
-    def _is_followed(self, name: Hashable) -> bool:
-        column, held = self._columns[name], self._held[name]
+    def _current(self) -> Any:
+        """Polars would go through all of its columns to look for each name."""
+        is_polars = is_instance(self._columns, "polars.DataFrame")
+        return self._columns.to_dict() if is_polars else self._columns
+
+    def _is_followed(self, name: Hashable, column: Any) -> bool:
+        held = self._held[name]
         if _is_viewed_by(column, held):
             return True
         stamp, objects = _stamp(column)
@@ -73,9 +80,10 @@ def _columns_in(owner: Any) -> Any:
     """What gives the user's columns by name or position, as they are at the time of asking."""
     if isinstance(owner, tuple):
         return dict(enumerate(owner))
-    if is_instance(owner, "pandas.Series"):
+    if is_instance(owner, "pandas.Series", "polars.Series") or hasattr(type(owner), "tocsr"):
         return {0: owner}
-    return owner if isinstance(owner, dict) or is_instance(owner, "pandas.DataFrame") else {}
+    is_frame = is_instance(owner, "pandas.DataFrame", "polars.DataFrame")
+    return owner if is_frame or isinstance(owner, dict) else {}
 
 
 def _is_viewed_by(column: Any, held: Any) -> bool:
@@ -101,6 +109,13 @@ def _stamp(column: Any) -> tuple[object, object]:
             return checksum(column.to_numpy()), None
         stamps = [_stamp(series) for _, series in column.items()]
         return [stamp for stamp, _ in stamps], stamps
+    if is_instance(column, "polars.DataFrame"):
+        stamps = [_stamp(series) for series in column]
+        return [stamp for stamp, _ in stamps], stamps
+    if is_instance(column, "polars.Series"):
+        return _stamp(column.to_list()) if is_foreign(column) else _places(pa.chunked_array(column))
+    if hasattr(column, "tocsr") and column.format != "csr":
+        return checksum(column.tocsr()), None
     if isinstance(column, list):
         return checksum(objects := as_objects(column)), objects
     if not is_instance(column, "pandas.Series"):
@@ -115,8 +130,16 @@ def _stamp(column: Any) -> tuple[object, object]:
     return [values.dtype, checksum(values)], values.copy() if values.dtype == object else None
 
 
+def _places(column: pa.ChunkedArray) -> tuple[object, object]:
+    """Where the values lie. Polars copies memory that is shared before it makes an edit."""
+    chunks = column.chunks
+    return [(c.offset, len(c), [b and b.address for b in c.buffers()]) for c in chunks], chunks
+
+
 def _are_equal(one: Any, other: Any) -> bool:
     """Arrow compares far faster than a digest is made, but its NaN is unequal to itself."""
+    if hasattr(one, "tocsr"):
+        return one.shape == other.shape and checksum(one) == checksum(other)
     is_arrow = type(one) is type(other) and isinstance(one, pa.Array | pa.ChunkedArray)
     return (is_arrow and one.equals(other)) or _content(one) == _content(other)
 

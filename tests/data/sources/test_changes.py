@@ -7,11 +7,13 @@ from datetime import date
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow.compute as pc
 import pytest
 import torch
 from pyarrow import feather, table
 from reading import write
+from scipy import sparse
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from torch.utils.data import DataLoader
 
@@ -78,6 +80,18 @@ def edit_shared_y(data):
     edit_y(data)
 
 
+def edit_polars_y(frame):
+    frame[2, "y"] = frame[0, "y"]
+
+
+def reverse_polars_y(frame):
+    frame.replace_column(1, frame["y"].reverse())
+
+
+def polars_of(y, dtype=None):
+    return pl.DataFrame({"x": np.ones(4), "y": pl.Series(y, dtype=dtype)})
+
+
 def frame_of(y):
     return pd.DataFrame({"x": np.ones(4), "y": y})
 
@@ -100,6 +114,18 @@ CHANGES = {
     "intervals": (lambda: frame_of(pd.interval_range(0, 4)), edit_y),
     "sparse": (lambda: frame_of(pd.arrays.SparseArray([0, 1, 0, 3])), replace_y),
     "arrow": (lambda: frame_of(pd.array([0, 1, 2, 3], "int64[pyarrow]")), edit_y),
+    "polars": (lambda: polars_of([0, 1, 2, 3]), edit_polars_y),
+    "polars with a NaN": (lambda: polars_of([0.0, np.nan, 2.0, 3.0]), edit_polars_y),
+    "polars, text": (lambda: polars_of(list("abcd")), edit_polars_y),
+    "polars, categories": (lambda: polars_of(list("abcd"), pl.Categorical), reverse_polars_y),
+    "polars, lists": (lambda: polars_of([[0], [1], [2], [3]]), reverse_polars_y),
+    "polars, 128 bits": (lambda: polars_of([0, 1, 2, 1 << 40], pl.Int128), reverse_polars_y),
+    "polars, extended": (lambda: polars_of([0, 1, 2, 3]), lambda f: f.vstack(f, in_place=True)),
+    "polars in a tuple": (
+        lambda: (np.ones(4), polars_of([0, 1, 2, 3])),
+        lambda pair: edit_polars_y(pair[1]),
+    ),
+    "polars series in a tuple": (lambda: (np.ones(4), pl.Series([0, 1, 2, 3])), edit_item),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
     "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
@@ -155,6 +181,15 @@ def test_a_series_whose_values_are_replaced_is_an_error():
     loader = QuantumDataLoader(series := pd.Series([1.0, 2.0]), None)
     series += 1
     with pytest.raises(InputError, match="of the Series has changed"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("form", ["csc", "lil", "dok"])
+def test_a_sparse_matrix_that_had_to_be_copied_and_is_edited_is_an_error(form):
+    loader = QuantumDataLoader(matrix := sparse.eye_array(2, format=form), None)
+    assert [batch.tolist() for batch in [*loader, *loader]] == [[[1, 0], [0, 1]]] * 2
+    matrix[1, 1] = 5
+    with pytest.raises(InputError, match=f"of the {form}_array has changed"):
         next(iter(loader))
 
 
