@@ -30,11 +30,16 @@ def as_batch(data: Any) -> Any:
     return in_form(form_of(data), {n: _sliceable(column) for n, column in columns_of(data).items()})
 
 
+def is_mapping(batch: Any) -> bool:
+    """Whether it maps names to columns. SciPy's DOK matrices are dicts too, but of entries."""
+    return isinstance(batch, Mapping) and not hasattr(type(batch), "tocsr")
+
+
 def form_of(batch: Any) -> type | None:
     """Return `dict`, the type of tuple, or None for a bare array."""
     if isinstance(batch, tuple):
         return type(batch) if hasattr(batch, "_fields") else tuple
-    is_named = isinstance(batch, Mapping | pa.RecordBatch | pa.Table)
+    is_named = is_mapping(batch) or isinstance(batch, pa.RecordBatch | pa.Table)
     return dict if is_named or is_instance(batch, *FRAMES) else None
 
 
@@ -47,7 +52,7 @@ def columns_of(batch: Any) -> Mapping[Hashable, Any]:
     if isinstance(batch, pa.RecordBatch | pa.Table):
         names = column_names(batch.schema)
         return {name: batch.column(name) for name in names}
-    if isinstance(batch, Mapping):
+    if is_mapping(batch):
         return batch
     return dict(enumerate(batch if isinstance(batch, tuple) else [batch]))
 

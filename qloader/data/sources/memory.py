@@ -14,6 +14,7 @@ from qloader.data.columns.batches import (
     columns_of,
     form_of,
     is_foreign,
+    is_mapping,
     pick_rows,
     row_count,
     take_rows,
@@ -36,12 +37,11 @@ class ArraySource(BuiltinSource):
     has_random_access = is_editable = True
 
     def __init__(self, data: Any, view_rows: np.ndarray | None = None) -> None:
-        is_sparse = hasattr(type(data), "tocsr")  # one form of sparse matrix is also a dict
-        self._given, self.view_rows = data.tocsr() if is_sparse else data, view_rows
+        self._given, self.view_rows = data, view_rows
         self._owners = [data]  # the user's objects that hold the columns, until they are watched
         # Another kind of mapping, such as an open .npz file, may load a column at each look.
         is_lazy = isinstance(data, Mapping) and not isinstance(data, dict)
-        self._columns = {} if is_lazy else columns_of((data,) if is_sparse else data)
+        self._columns = {} if is_lazy else columns_of(data)
         items = self._columns.items()
         self.frame_columns = {n: _names_in(c) for n, c in items if is_instance(c, *FRAMES)}
 
@@ -63,7 +63,7 @@ class ArraySource(BuiltinSource):
 
     def for_columns(self, columns: Columns) -> BuiltinSource:
         given, fitted = self._given, columns.fitted_names
-        if isinstance(given, Mapping) and len(narrowed := columns.narrow(given)) < len(given):
+        if is_mapping(given) and len(narrowed := columns.narrow(given)) < len(given):
             return self._over(narrowed)
         has_frame = isinstance(given, tuple) and is_instance(given[0], *FRAMES)
         if not (has_frame and fitted and columns.features in (None, (0,))):

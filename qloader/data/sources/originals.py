@@ -107,11 +107,9 @@ def _stamp(column: Any) -> tuple[object, object]:
         kinds = set(column.dtypes) if len(column) <= _FEW_ROWS else {None}
         if all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in kinds):
             return checksum(column.to_numpy()), None
-        stamps = [_stamp(series) for _, series in column.items()]
-        return [stamp for stamp, _ in stamps], stamps
+        return _joint_stamp(series for _, series in column.items())
     if is_instance(column, "polars.DataFrame"):
-        stamps = [_stamp(series) for series in column]
-        return [stamp for stamp, _ in stamps], stamps
+        return _joint_stamp(column)
     if is_instance(column, "polars.Series"):
         return _stamp(column.to_list()) if is_foreign(column) else _places(pa.chunked_array(column))
     if hasattr(column, "tocsr") and column.format != "csr":
@@ -128,6 +126,11 @@ def _stamp(column: Any) -> tuple[object, object]:
         # Arrow's arrays compare by value, but may be views that an edit changes too.
         return [values, checksum(values)], None
     return [values.dtype, checksum(values)], values.copy() if values.dtype == object else None
+
+
+def _joint_stamp(columns: Iterable[Any]) -> tuple[object, object]:
+    stamps = list(map(_stamp, columns))
+    return [stamp for stamp, _ in stamps], stamps
 
 
 def _places(column: pa.ChunkedArray) -> tuple[object, object]:
