@@ -7,7 +7,6 @@ from datetime import date
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -89,7 +88,8 @@ def reverse_polars_y(frame):
 
 
 def polars_of(y, dtype=None):
-    return pl.DataFrame({"x": np.ones(4), "y": pl.Series(y, dtype=dtype)})
+    pl = pytest.importorskip("polars")
+    return pl.DataFrame({"x": np.ones(4), "y": pl.Series(y, dtype=dtype and getattr(pl, dtype))})
 
 
 def frame_of(y):
@@ -117,15 +117,15 @@ CHANGES = {
     "polars": (lambda: polars_of([0, 1, 2, 3]), edit_polars_y),
     "polars with a NaN": (lambda: polars_of([0.0, np.nan, 2.0, 3.0]), edit_polars_y),
     "polars, text": (lambda: polars_of(list("abcd")), edit_polars_y),
-    "polars, categories": (lambda: polars_of(list("abcd"), pl.Categorical), reverse_polars_y),
+    "polars, categories": (lambda: polars_of(list("abcd"), "Categorical"), reverse_polars_y),
     "polars, lists": (lambda: polars_of([[0], [1], [2], [3]]), reverse_polars_y),
-    "polars, 128 bits": (lambda: polars_of([0, 1, 2, 1 << 40], pl.Int128), reverse_polars_y),
+    "polars, 128 bits": (lambda: polars_of([0, 1, 2, 1 << 40], "Int128"), reverse_polars_y),
     "polars, extended": (lambda: polars_of([0, 1, 2, 3]), lambda f: f.vstack(f, in_place=True)),
     "polars in a tuple": (
         lambda: (np.ones(4), polars_of([0, 1, 2, 3])),
         lambda pair: edit_polars_y(pair[1]),
     ),
-    "polars series in a tuple": (lambda: (np.ones(4), pl.Series([0, 1, 2, 3])), edit_item),
+    "polars series in a tuple": (lambda: (np.ones(4), polars_of([0, 1, 2, 3])["y"]), edit_item),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
     "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
