@@ -20,6 +20,7 @@ from qloader.data.columns.choice import Columns
 from qloader.data.sources.fingerprint import checksum, digest_rows
 from qloader.data.sources.originals import Originals
 from qloader.data.sources.origins import Origin
+from qloader.data.sources.wrappers import Wrappers
 from qloader.data.spans import Rows, Spans, count_below, is_one_run, shifted
 from qloader.errors import InputError
 from qloader.support.ranges import steps
@@ -68,7 +69,7 @@ class BuiltinSource(Source):
     view_rows: np.ndarray | None = None  # the rows of the user's own view, such as a `Subset`
     batch_container: type | None = None  # the type of the user's rows, if `scan` gives another
     frame_columns: Mapping[Hashable, list[Hashable]] = {}  # of each column that is a data frame
-    originals: Sequence[Originals] = ()  # of the columns that the user could change unseen
+    originals: Sequence[Originals | Wrappers] = ()  # of all that the user could change unseen
     blank_rows: Sequence[int] = ()  # a text file's last lines that are no rows; see `text.pieces`
     numberings: tuple[Any, ...] = ()  # those that `class_encode` has applied
     has_random_access = False  # whether `take_rows` works

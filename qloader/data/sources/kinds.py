@@ -14,6 +14,7 @@ from qloader.data.sources.huggingface import open_dataset, open_iterable
 from qloader.data.sources.memory import ArraySource, frame_source
 from qloader.data.sources.samples import ListSource, SampleSource, open_samples, unwrap_subset
 from qloader.data.sources.stream import Stream, open_arrow_stream
+from qloader.data.sources.wrappers import Wrappers
 from qloader.errors import InputError
 from qloader.support.libraries import is_instance
 
@@ -42,12 +43,21 @@ def recognise(source: Any, **text: Any) -> tuple[str, list[BuiltinSource]] | Str
     _refuse_lookalikes(source)
     base, indices = unwrap_subset(source)
     if is_instance(base, "datasets.Dataset"):
-        return "datasets.Dataset", [open_dataset(base if indices is None else base.select(indices))]
+        opened = open_dataset(base if indices is None else base.select(indices))
+        return "datasets.Dataset", [_watched(opened, source)]
     found = _in_memory(source, base, indices)
     if isinstance(found, Stream):
         return found
     found.given = base
-    return type(source).__name__, [found]
+    return type(source).__name__, [_watched(found, source)]
+
+
+def _watched(found: BuiltinSource, source: Any) -> BuiltinSource:
+    """A source that asks the user's own data set for each row follows its changes anyway."""
+    is_wrapper = type(source) is Subset or is_instance(source, "datasets.Dataset")
+    if is_wrapper and not (isinstance(found, SampleSource) and found.dataset is source):
+        found.originals = [*found.originals, Wrappers(source)]
+    return found
 
 
 def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
@@ -60,7 +70,7 @@ def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
         return LoaderStream(source)
     # A subclass with its own __getitem__ may give something other than the tensors' rows.
     if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
-        return ArraySource(tuple(base.tensors), indices)
+        return ArraySource(base, indices)
     if is_instance(source, *FRAMES):
         return frame_source(source)
     is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")

@@ -4,11 +4,12 @@ An edit to an array reaches them, as they are views of it. A column that is repl
 does an edit to a column that had to be copied, such as a list.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from torch.utils.data import TensorDataset
 
 from qloader.data.columns.batches import as_batch, from_series, is_foreign
 from qloader.data.columns.values import (
@@ -30,7 +31,7 @@ class Originals:
     """The user's own columns, beside those that the loader made of them and holds."""
 
     def __init__(self, owner: Any, held: Mapping[Hashable, Any]) -> None:
-        self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner), held
+        self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner, held), held
         names: Iterable[Hashable] = held
         if is_instance(owner, "pandas.DataFrame"):
             # Most of its columns may never be used, and only objects are slow to compare later.
@@ -40,7 +41,7 @@ class Originals:
 
     def __getstate__(self) -> dict[str, Any]:
         """A dict may also hold other things, which may be large or have no pickle."""
-        if isinstance(columns := self._columns, dict):
+        if isinstance(columns := self._columns, Mapping):
             columns = {name: columns[name] for name in self._held if name in columns}
         return vars(self) | {"_columns": columns}
 
@@ -50,14 +51,12 @@ class Originals:
         for name in names:
             is_watched = name in self._held and name in columns
             if is_watched and not self._is_followed(name, columns[name]):
-                raise InputError(
-                    f"Column {name!r} of the {self._kind} has changed since the source was opened. "
-                    "For the new rows, make a new loader, and any Data view too. To keep the old "
-                    "ones, give the loader a copy."
-                )
+                raise changed_error(f"Column {name!r} of the {self._kind}")
 
     def _current(self) -> Any:
-        """Polars would go through all of its columns to look for each name."""
+        if isinstance(self._columns, TensorDataset):
+            return dict(enumerate(self._columns.tensors))
+        # Polars would go through all of its columns to look for each name.
         is_polars = is_instance(self._columns, "polars.DataFrame")
         return self._columns.to_dict() if is_polars else self._columns
 
@@ -76,14 +75,24 @@ class Originals:
         return True
 
 
-def _columns_in(owner: Any) -> Any:
+def changed_error(what: str) -> InputError:
+    return InputError(
+        f"{what} has changed since the source was opened. For the new rows, make a new loader, and "
+        "any Data view too. To keep the old ones, give the loader a copy."
+    )
+
+
+def _columns_in(owner: Any, names: Iterable[Hashable]) -> Any:
     """What gives the user's columns by name or position, as they are at the time of asking."""
     if isinstance(owner, tuple):
         return dict(enumerate(owner))
     if is_instance(owner, "pandas.Series", "polars.Series") or hasattr(type(owner), "tocsr"):
         return {0: owner}
+    if isinstance(owner, MutableMapping):
+        # Some, such as an HDF5 group, hold no columns, and make them anew at each look.
+        return owner if all(owner[name] is owner[name] for name in names if name in owner) else {}
     is_frame = is_instance(owner, "pandas.DataFrame", "polars.DataFrame")
-    return owner if is_frame or isinstance(owner, dict) else {}
+    return owner if is_frame or isinstance(owner, TensorDataset) else {}
 
 
 def _is_viewed_by(column: Any, held: Any) -> bool:

@@ -56,6 +56,7 @@ class SampleSource(BuiltinSource):
         return not self.is_stable  # so that a shuffled epoch starts at once
 
     def check_originals(self, names: list[Hashable]) -> None:
+        super().check_originals(names)
         if len(self.dataset) != self.rows:
             raise InputError(
                 f"The {type(self.dataset).__name__} had {self.rows} rows when the source was "

@@ -2,9 +2,11 @@
 
 import pickle
 import time
+from collections import ChainMap, UserDict
 from contextlib import suppress
 from datetime import date
 
+import datasets
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
@@ -14,7 +16,7 @@ from pyarrow import feather, table
 from reading import write
 from scipy import sparse
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from qloader import Data, QloaderError, QuantumDataLoader, QuantumDataset, mix
 from qloader.errors import InputError
@@ -127,6 +129,8 @@ CHANGES = {
     ),
     "polars series in a tuple": (lambda: (np.ones(4), polars_of([0, 1, 2, 3])["y"]), edit_item),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
+    "UserDict": (lambda: UserDict(x=np.ones(4), y=np.arange(4)), replace_y),
+    "ChainMap": (lambda: ChainMap({"x": np.ones(4)}, {"y": np.arange(4)}), replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
     "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
     "list in a tuple": (lambda: (np.ones(4), [0, 1, 2, 3]), edit_item),
@@ -156,6 +160,71 @@ def test_a_column_that_is_changed_gives_its_new_rows_or_an_error(kind, view):
     for _ in range(2):
         with suppress(InputError):
             assert labels(loader) == new
+
+
+def add_ten(batch):
+    return {**batch, "y": [y + 10 for y in batch["y"]]}
+
+
+def unchanged(batch):
+    return batch
+
+
+def relabel(dataset):
+    if isinstance(dataset, TensorDataset):
+        dataset.tensors = dataset.tensors[0], dataset.tensors[1] + 10
+    else:
+        dataset.set_transform(add_ten)
+
+
+def labels_of(batches):
+    return [y for b in batches for y in (b["y"] if isinstance(b, dict) else b[1]).tolist()]
+
+
+DATASETS = {
+    "tensors": lambda: TensorDataset(torch.ones(4), torch.arange(4)),
+    "hub": lambda: datasets.Dataset.from_dict({"x": [[1.0, 2.0]] * 4, "y": range(4)}),
+    "transformed": lambda: DATASETS["hub"]().with_transform(unchanged),
+}
+SUBSET_CHANGES = {
+    "append": lambda subset: subset.dataset.indices.insert(0, 3),
+    "edit": lambda subset: subset.indices.__setitem__(0, 2),
+    "replace": lambda subset: setattr(subset, "indices", range(3)),
+    "another data set": lambda subset: setattr(subset, "dataset", subset.dataset.dataset),
+    "labels": lambda subset: relabel(subset.dataset.dataset),
+}
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+@pytest.mark.parametrize("change", SUBSET_CHANGES)
+@pytest.mark.parametrize("indices", [list, np.array, torch.tensor])
+def test_a_subset_that_is_changed_is_an_error(kind, change, indices):
+    subset = Subset(Subset(DATASETS[kind](), [2, 1, 0]), indices([0, 1]))
+    loader = QuantumDataLoader(subset, None)
+    assert labels_of(loader) == labels_of(pickle.loads(pickle.dumps(loader))) == [2, 1]
+    SUBSET_CHANGES[change](subset)
+    assert labels_of(QuantumDataLoader(subset, None)) != [2, 1]
+    for each in loader, pickle.loads(pickle.dumps(loader)):
+        with pytest.raises(InputError, match=r"has changed.*make a new loader"):
+            next(iter(each))
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+def test_a_data_set_with_new_labels_gives_them_or_an_error(kind):
+    loader = QuantumDataLoader(dataset := DATASETS[kind](), None)
+    relabel(dataset)
+    if kind == "transformed":
+        assert labels_of(loader) == [10, 11, 12, 13]
+    else:
+        with pytest.raises(InputError, match="has changed"):
+            next(iter(loader))
+
+
+def test_a_change_that_leaves_a_subset_its_rows_is_no_error():
+    loader = QuantumDataLoader(subset := Subset(DATASETS["hub"](), [3, 1]), None)
+    subset.indices = np.array([3, 1])
+    subset.dataset.set_format("torch")
+    assert labels_of(loader) == [3, 1]
 
 
 def test_only_a_change_to_the_values_of_a_used_column_is_an_error():
