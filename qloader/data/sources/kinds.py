@@ -44,20 +44,13 @@ def recognise(source: Any, **text: Any) -> tuple[str, list[BuiltinSource]] | Str
     base, indices = unwrap_subset(source)
     if is_instance(base, "datasets.Dataset"):
         opened = open_dataset(base if indices is None else base.select(indices))
-        return "datasets.Dataset", [_watched(opened, source)]
+        is_asked_for_each_row = isinstance(opened, SampleSource) and indices is None
+        return "datasets.Dataset", [opened if is_asked_for_each_row else _watched(opened, source)]
     found = _in_memory(source, base, indices)
     if isinstance(found, Stream):
         return found
     found.given = base
-    return type(source).__name__, [_watched(found, source)]
-
-
-def _watched(found: BuiltinSource, source: Any) -> BuiltinSource:
-    """A source that asks the user's own data set for each row follows its changes anyway."""
-    is_wrapper = type(source) is Subset or is_instance(source, "datasets.Dataset")
-    if is_wrapper and not (isinstance(found, SampleSource) and found.dataset is source):
-        found.originals = [*found.originals, Wrappers(source)]
-    return found
+    return type(source).__name__, [found]
 
 
 def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
@@ -70,7 +63,7 @@ def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
         return LoaderStream(source)
     # A subclass with its own __getitem__ may give something other than the tensors' rows.
     if getattr(type(base), "__getitem__", None) is TensorDataset.__getitem__:
-        return ArraySource(base, indices)
+        return _watched(ArraySource(tuple(base.tensors), indices), source)
     if is_instance(source, *FRAMES):
         return frame_source(source)
     is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")
@@ -86,6 +79,11 @@ def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
         f"Cannot read rows from type {type(source).__name__}. Pass a path or URL, a data set, "
         "a data frame, an array, a tuple or dict of arrays, or a qloader.Source."
     )
+
+
+def _watched(found: BuiltinSource, dataset: Any) -> BuiltinSource:
+    found.originals = [*found.originals, Wrappers(dataset)]
+    return found
 
 
 def _refuse_lookalikes(source: Any) -> None:

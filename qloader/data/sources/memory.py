@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from qloader.data.columns.batches import (
     FRAMES,
@@ -33,17 +32,13 @@ from qloader.support.ranges import steps
 
 
 class ArraySource(BuiltinSource):
-    """An array, a `TensorDataset`, or a tuple or dict of columns.
-
-    Blocks are views of the user's memory.
-    """
+    """An array, or a tuple or dict of columns. Blocks are views of the user's memory."""
 
     has_random_access = is_editable = True
 
     def __init__(self, data: Any, view_rows: np.ndarray | None = None) -> None:
-        self._owners = [data]  # the user's objects that hold the columns, until they are watched
-        data = tuple(data.tensors) if isinstance(data, TensorDataset) else data
         self._given, self.view_rows = data, view_rows
+        self._owners = [data]  # the user's objects that hold the columns, until they are watched
         # Another kind of mapping, such as an open .npz file, may load a column at each look.
         is_lazy = isinstance(data, Mapping) and not isinstance(data, dict)
         self._columns = {} if is_lazy else columns_of(data)

@@ -4,12 +4,12 @@ An edit to an array reaches them, as they are views of it. A column that is repl
 does an edit to a column that had to be copied, such as a list.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from torch.utils.data import TensorDataset
 
 from qloader.data.columns.batches import as_batch, from_series, is_foreign
 from qloader.data.columns.values import (
@@ -31,7 +31,7 @@ class Originals:
     """The user's own columns, beside those that the loader made of them and holds."""
 
     def __init__(self, owner: Any, held: Mapping[Hashable, Any]) -> None:
-        self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner, held), held
+        self._kind, self._columns, self._held = type(owner).__name__, _columns_in(owner), held
         names: Iterable[Hashable] = held
         if is_instance(owner, "pandas.DataFrame"):
             # Most of its columns may never be used, and only objects are slow to compare later.
@@ -42,6 +42,7 @@ class Originals:
     def __getstate__(self) -> dict[str, Any]:
         """A dict may also hold other things, which may be large or have no pickle."""
         if isinstance(columns := self._columns, Mapping):
+            columns = self._current()
             columns = {name: columns[name] for name in self._held if name in columns}
         return vars(self) | {"_columns": columns}
 
@@ -54,8 +55,8 @@ class Originals:
                 raise changed_error(f"Column {name!r} of the {self._kind}")
 
     def _current(self) -> Any:
-        if isinstance(self._columns, TensorDataset):
-            return dict(enumerate(self._columns.tensors))
+        if isinstance(self._columns, UserDict):  # whose own `[]` may make a new column each time
+            return _columns_in(vars(self._columns).get("data"))
         # Polars would go through all of its columns to look for each name.
         is_polars = is_instance(self._columns, "polars.DataFrame")
         return self._columns.to_dict() if is_polars else self._columns
@@ -82,17 +83,14 @@ def changed_error(what: str) -> InputError:
     )
 
 
-def _columns_in(owner: Any, names: Iterable[Hashable]) -> Any:
+def _columns_in(owner: Any) -> Any:
     """What gives the user's columns by name or position, as they are at the time of asking."""
     if isinstance(owner, tuple):
         return dict(enumerate(owner))
     if is_instance(owner, "pandas.Series", "polars.Series") or hasattr(type(owner), "tocsr"):
         return {0: owner}
-    if isinstance(owner, MutableMapping):
-        # Some, such as an HDF5 group, hold no columns, and make them anew at each look.
-        return owner if all(owner[name] is owner[name] for name in names if name in owner) else {}
     is_frame = is_instance(owner, "pandas.DataFrame", "polars.DataFrame")
-    return owner if is_frame or isinstance(owner, TensorDataset) else {}
+    return owner if is_frame or isinstance(owner, dict | UserDict) else {}
 
 
 def _is_viewed_by(column: Any, held: Any) -> bool:

@@ -1,6 +1,7 @@
 """Notice changes to the data sets that the loader looks through, to read what lies under them."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from copy import copy
 from typing import Any
 
@@ -14,30 +15,47 @@ from qloader.support.libraries import is_instance
 class Wrappers:
     """What chose and made a data set's rows when it was opened."""
 
+    _change: str | None = None  # the part that had changed when the loader was copied
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._parts = [(name, copy(v) if name == "indices" else v) for name, v in _parts(dataset)]
+        self._parts = list(_parts(dataset, copy))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the loader has its own rows, and needs only to know whether they are old."""
+        return {"_dataset": None, "_parts": [], "_change": self._changed_part()}
 
     def check(self, names: Iterable[Hashable]) -> None:
-        """Raise if any of it differs, which changes the rows of every column."""
-        for (name, before), (_, now) in zip(self._parts, _parts(self._dataset), strict=True):
-            if not (_are_equal(before, now) if name == "indices" else before is now):
-                raise changed_error(f"The {type(self._dataset).__name__}'s {name!r}")
+        """Raise if any part differs, whichever columns are used."""
+        if part := self._changed_part():
+            raise changed_error(part)
+
+    def _changed_part(self) -> str | None:
+        parts = zip(self._parts, _parts(self._dataset, lambda indices: indices), strict=True)
+        changed = (name for (name, before, same), (_, now, _) in parts if not same(before, now))
+        return next(changed, self._change)
 
 
-def _parts(dataset: Any) -> Iterator[tuple[str, Any]]:
+def _parts(dataset: Any, hold: Callable[..., Any]) -> Iterator[tuple[str, Any, Callable[..., Any]]]:
+    """Each part's name, its value, and what tells whether a later value is the same."""
     while type(dataset) is Subset:
-        yield "indices", _comparable(dataset.indices)
-        yield "dataset", (dataset := dataset.dataset)
+        # To compare a list or a range takes far less time than to make an array of it.
+        is_plain = isinstance(indices := dataset.indices, list | range)
+        indices = hold(indices if is_plain else np.asarray(indices))
+        yield "Subset.indices", indices, _same_indices
+        yield "Subset.dataset", (dataset := dataset.dataset), operator.is_
     if is_instance(dataset, "datasets.Dataset"):
-        yield "transform", dataset.format["format_kwargs"].get("transform")
+        transform = dataset.format["format_kwargs"].get("transform")
+        yield "The data set's transform", transform, operator.eq
+    elif dataset is not None:
+        # A subclass's property may make new tensors at each look.
+        yield "TensorDataset.tensors", list(vars(dataset).get("tensors", ())), _same_objects
 
 
-def _comparable(indices: Any) -> Any:
-    """To compare a list or a range takes far less time than to make an array of it."""
-    return indices if isinstance(indices, list | range) else np.asarray(indices)
-
-
-def _are_equal(one: Any, other: Any) -> bool:
+def _same_indices(one: Any, other: Any) -> bool:
     are_plain = type(one) is type(other) is not np.ndarray
     return one == other if are_plain else np.array_equal(one, other)
+
+
+def _same_objects(one: list[Any], other: list[Any]) -> bool:
+    return list(map(id, one)) == list(map(id, other))

@@ -1,8 +1,9 @@
 """Data that changes under a loader gives the new rows, or an error."""
 
 import pickle
+import shelve
 import time
-from collections import ChainMap, UserDict
+from collections import UserDict
 from contextlib import suppress
 from datetime import date
 
@@ -98,6 +99,11 @@ def frame_of(y):
     return pd.DataFrame({"x": np.ones(4), "y": y})
 
 
+class Doubling(UserDict):
+    def __getitem__(self, name):
+        return 2 * self.data[name]
+
+
 CHANGES = {
     "frame": (lambda: frame_of(range(4)), replace_y),
     "frame, +=": (lambda: frame_of(range(4)), add_to_y),
@@ -130,7 +136,7 @@ CHANGES = {
     "polars series in a tuple": (lambda: (np.ones(4), polars_of([0, 1, 2, 3])["y"]), edit_item),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
     "UserDict": (lambda: UserDict(x=np.ones(4), y=np.arange(4)), replace_y),
-    "ChainMap": (lambda: ChainMap({"x": np.ones(4)}, {"y": np.arange(4)}), replace_y),
+    "UserDict that computes": (lambda: Doubling(x=np.ones(4), y=np.arange(4)), replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
     "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
     "list in a tuple": (lambda: (np.ones(4), [0, 1, 2, 3]), edit_item),
@@ -225,6 +231,38 @@ def test_a_change_that_leaves_a_subset_its_rows_is_no_error():
     subset.indices = np.array([3, 1])
     subset.dataset.set_format("torch")
     assert labels_of(loader) == [3, 1]
+
+
+def test_setting_the_same_method_as_the_transform_again_is_no_error():
+    class Augmenter:
+        def apply(self, batch):
+            return add_ten(batch)
+
+    dataset = DATASETS["hub"]().with_transform((augmenter := Augmenter()).apply)
+    loader = QuantumDataLoader(Subset(dataset, [3, 1]), None)
+    dataset.set_transform(augmenter.apply)
+    assert labels_of(loader) == [13, 11]
+
+
+def test_columns_that_are_made_at_each_look_are_not_taken_for_changed(tmp_path):
+    class Computed(TensorDataset):
+        def __init__(self):
+            pass
+
+        tensors = property(lambda self: (torch.ones(2), torch.arange(2)))
+
+    assert labels_of(QuantumDataLoader(Computed(), None)) == [0, 1]
+    with shelve.open(str(tmp_path / "a"), writeback=True) as shelf:
+        shelf.update(x=np.ones((2, 2)), y=np.arange(2))
+        loader = QuantumDataLoader(shelf, None)
+    assert labels_of(loader) == [0, 1]
+
+
+def test_a_pickled_loader_does_not_need_the_files_of_its_data_set(tmp_path):
+    DATASETS["hub"]().save_to_disk(tmp_path / "a")
+    saved = pickle.dumps(QuantumDataLoader(datasets.load_from_disk(tmp_path / "a"), None))
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert labels_of(pickle.loads(saved)) == [0, 1, 2, 3]
 
 
 def test_only_a_change_to_the_values_of_a_used_column_is_an_error():
