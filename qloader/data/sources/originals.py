@@ -55,7 +55,10 @@ class Originals:
                 raise changed_error(f"Column {name!r} of the {self._kind}")
 
     def _current(self) -> Any:
-        if isinstance(self._columns, UserDict):  # whose own `[]` may make a new column each time
+        """What is stored, since a subclass's own `[]` may make a new column each time."""
+        if isinstance(self._columns, dict):
+            return dict(dict.items(self._columns))
+        if isinstance(self._columns, UserDict):
             return _columns_in(vars(self._columns).get("data"))
         # Polars would go through all of its columns to look for each name.
         is_polars = is_instance(self._columns, "polars.DataFrame")

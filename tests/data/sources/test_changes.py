@@ -99,9 +99,17 @@ def frame_of(y):
     return pd.DataFrame({"x": np.ones(4), "y": y})
 
 
-class Doubling(UserDict):
+class Doubling:
     def __getitem__(self, name):
-        return 2 * self.data[name]
+        return 2 * super().__getitem__(name)
+
+
+class DoublingDict(Doubling, dict):
+    pass
+
+
+class DoublingUserDict(Doubling, UserDict):
+    pass
 
 
 CHANGES = {
@@ -136,7 +144,8 @@ CHANGES = {
     "polars series in a tuple": (lambda: (np.ones(4), polars_of([0, 1, 2, 3])["y"]), edit_item),
     "dict": (lambda: {"x": np.ones(4), "y": np.arange(4), "z": np.ones(4)}, replace_y),
     "UserDict": (lambda: UserDict(x=np.ones(4), y=np.arange(4)), replace_y),
-    "UserDict that computes": (lambda: Doubling(x=np.ones(4), y=np.arange(4)), replace_y),
+    "UserDict that computes": (lambda: DoublingUserDict(x=np.ones(4), y=np.arange(4)), replace_y),
+    "dict that computes": (lambda: DoublingDict(x=np.ones(4), y=np.arange(4)), replace_y),
     "list in a dict": (lambda: {"x": np.ones(4), "y": [0, 1, 2, 3]}, edit_item),
     "list of dates": (lambda: {"x": np.ones(2), "y": [date.min, date.max]}, reverse_y),
     "list in a tuple": (lambda: (np.ones(4), [0, 1, 2, 3]), edit_item),
