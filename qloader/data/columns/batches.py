@@ -9,7 +9,14 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from qloader.data.columns.values import as_objects, as_values, describe, holds_masked, number_type
+from qloader.data.columns.values import (
+    as_objects,
+    as_values,
+    describe,
+    has_csr_form,
+    holds_masked,
+    number_type,
+)
 from qloader.errors import InputError, RowError
 from qloader.support.libraries import is_instance
 
@@ -32,7 +39,7 @@ def as_batch(data: Any) -> Any:
 
 def is_mapping(batch: Any) -> bool:
     """Whether it maps names to columns. SciPy's DOK matrices are dicts too, but of entries."""
-    return isinstance(batch, Mapping) and not hasattr(type(batch), "tocsr")
+    return isinstance(batch, Mapping) and not has_csr_form(batch)
 
 
 def form_of(batch: Any) -> type | None:
@@ -222,7 +229,7 @@ def _sliceable(column: Any) -> Any:
         return _as_matrix(columns_of(column))
     if isinstance(column, list | tuple | range):
         return as_values(column)  # all at once, so that the type fits every row
-    if hasattr(column, "tocsr"):
+    if has_csr_form(column):
         return column.tocsr()
     if isinstance(column, Tensor):
         return column.detach().to_dense()

@@ -157,6 +157,11 @@ def holds_masked(rows: Any) -> bool:
     return any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, rows)))
 
 
+def has_csr_form(value: Any) -> bool:
+    """Whether it is a sparse matrix, SciPy's or another library's, which `tocsr` converts."""
+    return hasattr(type(value), "tocsr")
+
+
 def holds_objects(values: ColumnValues) -> TypeGuard[np.ndarray]:
     """Whether the rows are Python objects."""
     return isinstance(values, np.ndarray) and values.dtype == object

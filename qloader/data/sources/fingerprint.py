@@ -12,6 +12,7 @@ from qloader.data.columns.values import (
     as_row,
     as_values,
     fixed_width_values,
+    has_csr_form,
     holds_objects,
     is_list,
     number_type,
@@ -51,7 +52,7 @@ def checksum(column: Any) -> bytes:
         return b"".join(map(checksum, column.flatten()))
     if isinstance(column, pa.Array):
         return xxh3_128(fixed_width_values(column) or b"").digest()
-    if hasattr(column, "tocsr"):
+    if has_csr_form(column):
         return b"".join(map(checksum, (column.data, column.indices, column.indptr)))
     if not isinstance(column := on_host(column), np.ndarray):
         return b""

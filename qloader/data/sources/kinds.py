@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from qloader.data.columns.batches import FRAMES, SERIES
+from qloader.data.columns.values import has_csr_form
 from qloader.data.sources.base import BuiltinSource, OwnSource, Source
 from qloader.data.sources.dataloader import LoaderStream
 from qloader.data.sources.huggingface import open_dataset, open_iterable
@@ -66,7 +67,7 @@ def _in_memory(source: Any, base: Any, indices: Any) -> BuiltinSource | Stream:
         return _watched(ArraySource(tuple(base.tensors), indices), source)
     if is_instance(source, *FRAMES):
         return frame_source(source)
-    is_array = hasattr(type(source), "__array__") or hasattr(type(source), "tocsr")
+    is_array = hasattr(type(source), "__array__") or has_csr_form(source)
     if is_array or isinstance(source, Mapping | tuple) or is_instance(source, *SERIES):
         return ArraySource(source)
     if hasattr(source, "__arrow_c_stream__"):

@@ -17,6 +17,7 @@ from qloader.data.columns.values import (
     as_row,
     as_values,
     fixed_width_values,
+    has_csr_form,
     holds_objects,
     number_type,
 )
@@ -90,7 +91,7 @@ def _columns_in(owner: Any) -> Any:
     """What gives the user's columns by name or position, as they are at the time of asking."""
     if isinstance(owner, tuple):
         return dict(enumerate(owner))
-    if is_instance(owner, "pandas.Series", "polars.Series") or hasattr(type(owner), "tocsr"):
+    if is_instance(owner, "pandas.Series", "polars.Series") or has_csr_form(owner):
         return {0: owner}
     is_frame = is_instance(owner, "pandas.DataFrame", "polars.DataFrame")
     return owner if is_frame or isinstance(owner, dict | UserDict) else {}
@@ -122,7 +123,7 @@ def _stamp(column: Any) -> tuple[object, object]:
         return _joint_stamp(column)
     if is_instance(column, "polars.Series"):
         return _stamp(column.to_list()) if is_foreign(column) else _places(pa.chunked_array(column))
-    if hasattr(column, "tocsr") and column.format != "csr":
+    if has_csr_form(column) and column.format != "csr":
         return checksum(column.tocsr()), None
     if isinstance(column, list):
         return checksum(objects := as_objects(column)), objects
@@ -151,7 +152,7 @@ def _places(column: pa.ChunkedArray) -> tuple[object, object]:
 
 def _are_equal(one: Any, other: Any) -> bool:
     """Arrow compares far faster than a digest is made, but its NaN is unequal to itself."""
-    if hasattr(one, "tocsr"):
+    if has_csr_form(one):
         return one.shape == other.shape and checksum(one) == checksum(other)
     is_arrow = type(one) is type(other) and isinstance(one, pa.Array | pa.ChunkedArray)
     return (is_arrow and one.equals(other)) or _content(one) == _content(other)
